@@ -1,0 +1,118 @@
+"""Listening and connecting, where both sides must prove that they hold the run's token.
+
+The proof is an HMAC over the other side's nonce, so the token itself is never sent. Until it
+checks out, a connection gets a fixed number of bytes read from it, and nothing is parsed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+
+from spark_tf_runner._core import net
+from spark_tf_runner._core.wire import Channel
+
+HANDSHAKE_SECONDS = 10
+MAX_UNPROVEN = 1024
+_SIZE = 32
+
+
+def _proof(token: str, side: bytes, nonce: bytes) -> bytes:
+    return hmac.digest(token.encode(), side + nonce, "sha256")
+
+
+def _read(sock: socket.socket) -> bytes:
+    data = b""
+    while len(data) < _SIZE:
+        part = sock.recv(_SIZE - len(data))
+        if not part:
+            raise ConnectionError("The other side hung up during the handshake.")
+        data += part
+    return data
+
+
+def _handshake(sock: socket.socket, token: str, mine: bytes, theirs: bytes) -> Channel:
+    nonce = secrets.token_bytes(_SIZE)
+    sock.sendall(nonce)
+    sock.sendall(_proof(token, mine, _read(sock)))
+    if not hmac.compare_digest(_read(sock), _proof(token, theirs, nonce)):
+        raise ConnectionError("The other side does not belong to this run.")
+    return Channel(sock)
+
+
+def connect(host: str, port: int, token: str, timeout: float) -> Channel:
+    sock = socket.create_connection((host, port), timeout)
+    try:
+        return _handshake(sock, token, b"client", b"server")
+    except BaseException:
+        sock.close()
+        raise
+
+
+class Door:
+    """A listening port. `serve` runs in a thread of its own for each proven connection."""
+
+    def __init__(self, host: str, token: str, serve: Callable[[Channel], None]) -> None:
+        self._listener = socket.create_server((host, 0), family=net.family(host), backlog=1024)
+        self._listener.settimeout(0.2)  # Not every system wakes accept() on shutdown.
+        self.port: int = self._listener.getsockname()[1]
+        self._token = token
+        self._serve = serve
+        self._lock = threading.Lock()
+        self._unproven: dict[socket.socket, None] = {}
+        self._channels: list[Channel] = []
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                self._closed.wait(0.01)
+                continue
+            with self._lock:
+                # The oldest goes, so that idle strangers cannot lock a worker out.
+                if len(self._unproven) >= MAX_UNPROVEN:
+                    self._drop(next(iter(self._unproven)))
+                self._unproven[sock] = None
+            threading.Thread(target=self._admit, args=(sock,), daemon=True).start()
+
+    def _drop(self, sock: socket.socket) -> None:
+        self._unproven.pop(sock, None)
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+        sock.close()
+
+    def _admit(self, sock: socket.socket) -> None:
+        try:
+            sock.settimeout(HANDSHAKE_SECONDS)
+            channel = _handshake(sock, self._token, b"server", b"client")
+        except OSError:
+            with self._lock:
+                self._drop(sock)
+            return
+        with self._lock:
+            self._unproven.pop(sock, None)
+            self._channels.append(channel)
+        self._serve(channel)
+
+    def stop_listening(self) -> None:
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._listener.close()
+
+    def close(self) -> None:
+        self.stop_listening()
+        with self._lock:
+            for sock in list(self._unproven):
+                self._drop(sock)
+            for channel in self._channels:
+                channel.close()

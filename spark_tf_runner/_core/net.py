@@ -1,0 +1,87 @@
+"""Addresses and ports."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+from collections.abc import Iterable, Mapping
+
+LOOPBACK = "127.0.0.1"
+
+
+def family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def resolve(host: str) -> str | None:
+    """The host's IP address, IPv4 for choice, as the JVM would take it."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip.partition("%")[0]).is_loopback
+
+
+def _is_mine(ip: str) -> bool:
+    try:
+        with socket.socket(family(ip)) as sock:
+            sock.bind((ip, 0))
+    except OSError:
+        return False
+    return True
+
+
+def source_toward(host: str) -> str | None:
+    """This machine's address on the route to `host`. Nothing is sent."""
+    ip = resolve(host)
+    if ip is None:
+        return None
+    try:
+        with socket.socket(family(ip), socket.SOCK_DGRAM) as sock:
+            sock.connect((ip, 9))
+            return str(sock.getsockname()[0])
+    except OSError:
+        return None
+
+
+def own_address(name: str, others: Iterable[str]) -> str:
+    """The IP address at which `others` can reach this machine, which Spark calls `name`."""
+    ip = resolve(name)
+    if ip is not None and not _is_mine(ip):
+        ip = None
+    if ip is None or _is_loopback(ip):
+        # Debian maps a machine's own name to 127.0.1.1, which is of no use to a peer.
+        for other in dict.fromkeys(others):
+            source = source_toward(other)
+            if source is not None and not _is_loopback(source):
+                return source
+    return ip or LOOPBACK
+
+
+def reserve_port(ip: str) -> socket.socket:
+    """A bound socket that does not listen.
+
+    It keeps the port from being handed out, while on Linux gRPC can still bind it.
+    """
+    sock = socket.socket(family(ip))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("", 0))
+    return sock
+
+
+def without_proxy(hosts: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The variable that keeps gRPC, and nothing else, from sending `hosts` through a proxy."""
+    listed = environ.get("no_grpc_proxy", environ.get("no_proxy", "")).split(",")
+    return {"no_grpc_proxy": ",".join(dict.fromkeys(filter(None, [*listed, *hosts, "localhost"])))}

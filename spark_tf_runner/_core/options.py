@@ -1,0 +1,91 @@
+"""The options that all runners share, checked when they are given."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from spark_tf_runner.errors import ConfigError
+
+_OWNED_VARIABLES = ("TF_CONFIG", "CUDA_VISIBLE_DEVICES")
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ConfigError(f"{name} must be a whole number, {minimum} or more; got {value!r}.")
+    return int(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ConfigError(f"{name} must be a number of seconds; got {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ConfigError(f"{name} must be a finite number of seconds above 0; got {value!r}.")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, str) or value not in (True, False):
+        raise ConfigError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def _environment(env: Any) -> dict[str, str]:
+    """Values may be secrets, so no message here shows one."""
+    if not isinstance(env, Mapping):
+        raise ConfigError(f"env must be a dict of strings; got a {type(env).__name__}.")
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ConfigError("The names in env must be non-empty strings without '=' or NUL.")
+        if not isinstance(value, str) or "\0" in value:
+            raise ConfigError(f"env[{name!r}] must be a string without NUL. Convert it with str().")
+        if name in _OWNED_VARIABLES:
+            raise ConfigError(f"The runner sets {name} for each worker. Remove it from env.")
+    return dict(env)
+
+
+def _folder(path: Any) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text:
+        raise ConfigError(f"storage_path must be a folder's path or URL; got {path!r}.")
+    text = text.removeprefix("file://")
+    # Executors have another working directory.
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+@dataclass
+class Options:
+    local_mode: bool = False
+    use_gpu: bool | None = None
+    gpu_resource_name: str = "gpu"
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    storage_path: Any = None
+    start_timeout: float = 120
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    max_restarts: int = 0
+    logs: str = "chief"
+
+    def __post_init__(self) -> None:
+        self.local_mode = _flag("local_mode", self.local_mode)
+        if self.use_gpu is not None:
+            self.use_gpu = _flag("use_gpu", self.use_gpu)
+        if not isinstance(self.gpu_resource_name, str) or not self.gpu_resource_name:
+            raise ConfigError(
+                f"gpu_resource_name must be a name such as 'gpu'; got {self.gpu_resource_name!r}."
+            )
+        self.env = _environment(self.env)
+        if self.storage_path is not None:
+            self.storage_path = _folder(self.storage_path)
+        self.start_timeout = seconds("start_timeout", self.start_timeout)
+        if self.timeout is not None:
+            self.timeout = seconds("timeout", self.timeout)
+        if self.stall_timeout is not None:
+            self.stall_timeout = seconds("stall_timeout", self.stall_timeout)
+        self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)
+        if self.logs not in ("chief", "all", "none"):
+            raise ConfigError(f"logs must be 'chief', 'all' or 'none'; got {self.logs!r}.")

@@ -1,0 +1,201 @@
+"""Pickling the user's call so that a worker can load it without the user's files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from spark_tf_runner._core import sources
+from spark_tf_runner._core.spec import Parcel
+from spark_tf_runner.errors import ConfigError
+
+_DRIVER_ONLY = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
+_REGISTRY_LOCK = threading.Lock()  # cloudpickle's by-value registry is global.
+
+
+def spark_class(value: Any) -> str | None:
+    """The name of the value's pyspark class, found without importing pyspark."""
+    for cls in type(value).__mro__:
+        if str(cls.__module__).startswith("pyspark."):
+            return cls.__name__
+    return None
+
+
+@functools.cache
+def _library_roots() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    return (paths["stdlib"], paths["platstdlib"], *site.getsitepackages())
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """Whether the module is plain source outside the environment's libraries."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if module is None or not isinstance(file, str) or not file.endswith(".py"):
+        return False
+    if module.__name__.partition(".")[0] in ("spark_tf_runner", "pyspark", "py4j"):
+        return False
+    if {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return False
+    return not file.startswith(_library_roots())
+
+
+def _home(function: Any) -> ModuleType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return sys.modules.get(getattr(function, "__module__", None) or "")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the user's modules by value, and notes the Spark variables that it meets."""
+
+    def __init__(self, file: io.BytesIO, by_value: Callable[[ModuleType], bool]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._by_value = by_value
+        self.registered: list[ModuleType] = []
+        self.broadcasts: list[Any] = []
+        self.accumulators: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = spark_class(obj)
+        if kind in _DRIVER_ONLY:
+            raise pickle.PicklingError(f"a {kind} only works on the driver")
+        if kind == "Broadcast":
+            self.broadcasts.append(obj)
+            # Its own __reduce__ would attach it to this thread's next job, whichever that is.
+            return sys.modules[type(obj).__module__]._from_id, (obj._jbroadcast.id(),)
+        if kind == "Accumulator":
+            self.accumulators.append(obj)
+        elif inspect.ismodule(obj):
+            self._register(obj)
+        elif inspect.isfunction(obj) or inspect.isclass(obj):
+            self._register(_home(obj))
+        return super().reducer_override(obj)
+
+    def _register(self, module: ModuleType | None) -> None:
+        if module is None or sys.modules.get(module.__name__) is not module:
+            return
+        known = cloudpickle.list_registry_pickle_by_value()
+        if module.__name__ not in known and _is_users(module) and self._by_value(module):
+            cloudpickle.register_pickle_by_value(module)
+            self.registered.append(module)
+
+
+def _pickled(value: Any, by_value: Callable[[ModuleType], bool]) -> Parcel:
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, by_value)
+    with _REGISTRY_LOCK:
+        try:
+            pickler.dump(value)
+        finally:
+            for module in pickler.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+    return Parcel(buffer.getvalue(), b"", pickler.broadcasts, pickler.accumulators)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """What pickling `value` would take along, each with the words that lead to it."""
+    if inspect.ismethod(value):
+        yield " -> self", value.__self__
+        yield "", value.__func__
+    elif isinstance(value, functools.partial):
+        yield "", value.func
+        yield ".args", value.args
+        yield ".keywords", value.keywords
+    elif inspect.isfunction(value):
+        state, slots = cloudpickle.cloudpickle._function_getstate(value)
+        named = {**slots["__globals__"], **state}
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                named[name] = cell.cell_contents
+        for name, parameter in inspect.signature(value).parameters.items():
+            named.setdefault(name, parameter.default)
+        yield from ((f" -> {name}", item) for name, item in named.items())
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif spark_class(value) is None:
+        for name, item in getattr(value, "__dict__", {}).items():
+            if not name.startswith("__"):
+                yield f".{name}", item
+
+
+def _culprit(
+    path: str, value: Any, fails: Callable[[Any], bool], seen: set[int]
+) -> tuple[str, Any] | None:
+    """The innermost thing under `value` that cannot be pickled, and the way to it."""
+    if id(value) in seen or not fails(value):
+        return None
+    seen.add(id(value))
+    back_references = False
+    for step, part in _parts(value):
+        back_references = back_references or id(part) in seen
+        if found := _culprit(path + step, part, fails, seen):
+            return found
+    return None if back_references else (path, value)
+
+
+def _refusal(named: Mapping[str, Any], home: ModuleType | None, error: Exception) -> ConfigError:
+    def fails(value: Any) -> bool:
+        try:
+            _pickled(value, lambda module: module is home)
+        except Exception:
+            return True
+        return False
+
+    for name, value in named.items():
+        if found := _culprit(name, value, fails, set()):
+            path, culprit = found
+            cure = {
+                "DataFrame": "Pass the DataFrame as a keyword of run(); it arrives as a Shard.",
+                "RDD": "Make it a DataFrame and pass that as a keyword of run().",
+                "SparkSession": "Use Spark before run(), and pass what it gives as keywords.",
+                "SparkContext": "Use Spark before run(), and pass what it gives as keywords.",
+            }.get(spark_class(culprit) or "", "Create it inside the function instead.")
+            return ConfigError(
+                f"{path} is a {type(culprit).__name__}, which cannot be sent to the workers. {cure}"
+            )
+    return ConfigError(
+        f"The function cannot be sent to the workers: {error}. Create such objects inside it."
+    )
+
+
+def _siblings(module: ModuleType | None) -> bytes:
+    """For imports that happen inside the function, which pickling cannot see."""
+    if module is None or not _is_users(module):
+        return b""
+    file = Path(str(module.__file__)).resolve()
+    depth = module.__name__.count(".") + (file.name == "__init__.py")
+    try:
+        return sources.bundle(file.parents[depth])
+    except (ConfigError, OSError, IndexError):
+        return b""  # Most functions need none; one that does gets a plain ImportError.
+
+
+def pack(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Parcel:
+    """Raises ConfigError, naming the variable, if something cannot be pickled."""
+    home, call = _home(function), (function, dict(kwargs))
+    try:
+        parcel = _pickled(call, lambda module: True)
+    except Exception:
+        # A helper module may hold a lock or the like and still be importable on the workers.
+        try:
+            parcel = _pickled(call, lambda module: module is home)
+        except Exception as error:
+            named = {getattr(function, "__name__", "the function"): function}
+            named.update({f"the keyword {name}": value for name, value in kwargs.items()})
+            raise _refusal(named, home, error) from None
+    return Parcel(parcel.call, _siblings(home), parcel.broadcasts, parcel.accumulators)

@@ -1,0 +1,89 @@
+"""Dealing slots, GPUs and rows evenly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from spark_tf_runner.errors import ConfigError
+
+
+def spread(total: int, parts: int) -> list[int]:
+    """`total` cut into `parts` even shares; the first ones take the remainder."""
+    share, extra = divmod(total, parts)
+    return [share + (index < extra) for index in range(parts)]
+
+
+def gpus_per_task(slots: int, task_amount: int) -> list[int]:
+    return spread(slots, -(-slots // task_amount))
+
+
+def nearest_even_slots(slots: int, task_amount: int) -> tuple[int, int]:
+    """The closest slot counts below and above that give all tasks as many GPUs."""
+
+    def even(count: int) -> bool:
+        return len(set(gpus_per_task(count, task_amount))) == 1
+
+    below = next(count for count in range(max(slots - 1, 1), 0, -1) if even(count))
+    above = next(count for count in range(slots + 1, slots + task_amount + 1) if even(count))
+    return below, above
+
+
+def choose_gpus(
+    addresses: Sequence[str], count: int, visible: str | None, setting: str
+) -> list[str]:
+    """The entries for CUDA_VISIBLE_DEVICES, given Spark's addresses.
+
+    A plain number indexes the inherited CUDA_VISIBLE_DEVICES (`visible`) where there is one.
+    UUIDs and MIG names stand for themselves. `setting` is what an error tells the user to check.
+    """
+    cleaned = [address.strip() for address in addresses]
+    if not all(cleaned):
+        raise ConfigError(
+            f"Spark reports an empty GPU address: {list(addresses)}. "
+            f"Check the discovery script behind {setting}."
+        )
+    if len(cleaned) < count:
+        raise ConfigError(
+            f"{count} GPUs are needed here, but Spark granted {len(cleaned)}. Check {setting}."
+        )
+    chosen = sorted(cleaned, key=lambda address: (len(address), address))[:count]
+    if visible is None:
+        return chosen
+    inherited = [entry.strip() for entry in visible.split(",") if entry.strip()]
+
+    def translate(address: str) -> str:
+        if not address.isdecimal():
+            return address
+        if all(int(other) < len(inherited) for other in cleaned if other.isdecimal()):
+            return inherited[int(address)]
+        if address in inherited:  # The discovery script printed the list's entries, not positions.
+            return address
+        raise ConfigError(
+            f"Spark granted GPUs {cleaned}, but CUDA_VISIBLE_DEVICES={visible!r} has "
+            f"{len(inherited)}. Unset it, or correct the discovery script behind {setting}."
+        )
+
+    return [translate(address) for address in chosen]
+
+
+def deal_batches(counts: Sequence[int], batch_size: int) -> Iterator[list[int]]:
+    """For each step of an epoch, how many rows each holder gives to the global batch.
+
+    Rows are taken from the holders in turn, passing over those that have run out.
+    """
+    left, turn, holders = list(counts), 0, len(counts)
+    while needed := min(batch_size, sum(left)):
+        sizes = [0] * holders
+        while needed:
+            active = [
+                each % holders for each in range(turn, turn + holders) if left[each % holders]
+            ]
+            share = min(needed // len(active), *(left[holder] for holder in active))
+            if share == 0:
+                share, active = 1, active[:needed]
+                turn = (active[-1] + 1) % holders
+            for holder in active:
+                sizes[holder] += share
+                left[holder] -= share
+            needed -= share * len(active)
+        yield sizes

@@ -1,0 +1,1 @@
+"""DataFrame rows on their way from Spark to tensors."""

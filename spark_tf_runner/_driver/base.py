@@ -1,0 +1,78 @@
+"""What all runners do alike."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from spark_tf_runner._core import packing
+from spark_tf_runner._core.log import log
+from spark_tf_runner._core.options import Options
+from spark_tf_runner._core.spec import Parcel, Program, Spec
+from spark_tf_runner._driver import run
+from spark_tf_runner._driver.record import RunRecord
+from spark_tf_runner._launch import choice, spark_private
+from spark_tf_runner._launch.launcher import Demand, Launcher
+from spark_tf_runner._launch.local import LocalLauncher
+from spark_tf_runner.errors import ConfigError
+
+
+def split_keywords(
+    train_fn: Callable[..., Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords that are DataFrames, and the others."""
+    if not callable(train_fn):
+        raise ConfigError(
+            f"run() takes a function, but got a {type(train_fn).__name__}. "
+            "Pass the function itself, as in run(train, epochs=5), without calling it."
+        )
+    frames = {
+        name: value
+        for name, value in kwargs.items()
+        if packing.spark_class(value) == "DataFrame" and hasattr(type(value), "sparkSession")
+    }
+    return frames, {name: value for name, value in kwargs.items() if name not in frames}
+
+
+class BaseRunner:
+    def __init__(self, demand: Demand, options: Options, spark: Any) -> None:
+        if spark is not None and not hasattr(type(spark), "createDataFrame"):
+            raise ConfigError(f"spark must be a SparkSession; got a {type(spark).__name__}.")
+        self._demand = demand
+        self._options = options
+        self._spark = spark
+        self._given_config: str | None = None
+        self.last_run: RunRecord | None = None
+
+    @property
+    def sc(self) -> Any:
+        """The session's SparkContext. Starts Spark if it is not running."""
+        spark = choice.session(self._spark)
+        if spark_private.is_connect(spark):
+            raise ConfigError(
+                "Spark Connect has no SparkContext, so there is no `sc`. Use the session, and "
+                "pass data to run() as keywords."
+            )
+        return spark.sparkContext
+
+    def get_num_tasks(self) -> int:
+        """How many Spark tasks, or local processes, a run takes."""
+        return len(choice.choose(self._spark, self._demand, self._options, {})[0].plan.roles)
+
+    def _plan(self, program: Program, frames: Mapping[str, Any]) -> tuple[Launcher, Spec]:
+        launcher, reason = choice.choose(self._spark, self._demand, self._options, frames)
+        plan = launcher.plan.describe()
+        if reason is not None:
+            log.warning("%s, so this runs in local mode: %s.", reason, plan)
+        elif self._given_config is None:
+            where = "on this machine" if isinstance(launcher, LocalLauncher) else "on Spark"
+            log.info("Running %s, %s.", plan, where)
+        spec = run.make_spec(program, self._options, launcher)
+        return launcher, replace(spec, given_config=self._given_config)
+
+    def _execute(self, launcher: Launcher, spec: Spec, parcel: Parcel) -> Any:
+        self.last_run = record = RunRecord(spec.roles)
+        with run.observing(record, self._options, spec) as observer:
+            return run.execute(spec, parcel, self._options, launcher, observer, threading.Event())

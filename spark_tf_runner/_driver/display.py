@@ -1,0 +1,124 @@
+"""The workers' output and one progress line, in a terminal, a notebook or a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+_PLAIN_INTERVAL = 30  # Seconds between progress lines where they cannot be redrawn.
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    text = "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
+        if isinstance(value, int | float)
+    )
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def format_progress(state: Mapping[str, Any]) -> str:
+    step, steps = state["step"], state["steps"]
+    parts = [f"epoch {state['epoch'] + 1}/{state['epochs']}", f"step {step}"]
+    if steps:
+        filled = 10 * min(step, steps) // steps
+        parts[1] = f"[{'#' * filled:.<10}] step {step}/{steps}"
+    if state["rate"]:
+        parts.append(f"{state['rate']:,.0f} examples/s")
+    if state["loss"] is not None:
+        parts.append(f"loss {state['loss']:.4g}")
+    if state["left"] is not None:
+        parts.append(f"{duration(state['left'])} left")
+    return "  ".join(parts)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class Display:
+    def __init__(self, *, quiet: bool) -> None:
+        # An in-process run replaces sys.stdout later on, to copy what the function prints.
+        self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+        self._quiet = quiet
+        self._notebook = _in_notebook()
+        self._terminal = not self._notebook and sys.stderr is not None and sys.stderr.isatty()
+        self._handle: Any = None
+        self._status = ""
+        self._drawn = False
+        self._last_plain = time.monotonic()
+
+    def _write(self, stream: str, text: str) -> None:
+        target = self._streams[stream]
+        # A closed pipe, as after `| head`, must not end the training.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            encoding = getattr(target, "encoding", None) or "utf-8"
+            target.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            target.flush()
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._write("stderr", "\r\x1b[K")
+            self._drawn = False
+
+    def _draw(self, status: str) -> None:
+        self._status = status
+        if self._notebook:
+            shown = {"text/plain": status}
+            if self._handle is not None:
+                self._handle.update(shown, raw=True)
+            elif status:
+                display = sys.modules["IPython"].display.display
+                self._handle = display(shown, raw=True, display_id=True)
+        elif self._terminal and status:
+            self._write("stderr", f"\r\x1b[K{status[: shutil.get_terminal_size().columns - 1]}")
+            self._drawn = True
+        else:
+            self.clear()
+
+    def phase(self, name: str | None) -> None:
+        if self._quiet:
+            return
+        if self._notebook or self._terminal:
+            self._draw(f"{name} ..." if name else "")
+        elif name:
+            self._write("stderr", f"spark-tf-runner: {name}\n")
+
+    def progress(self, state: Mapping[str, Any]) -> None:
+        if self._quiet:
+            return
+        if self._notebook or self._terminal:
+            self._draw(format_progress(state))
+        elif time.monotonic() - self._last_plain > _PLAIN_INTERVAL:
+            self._last_plain = time.monotonic()
+            self._write("stderr", format_progress(state) + "\n")
+
+    def epoch(self, event: Mapping[str, Any]) -> None:
+        self._last_plain = time.monotonic()
+        head = f"epoch {event['epoch'] + 1}/{event['epochs']}  {duration(event['seconds'])}"
+        if not self._quiet:
+            self._print("stdout", f"{head}  {format_metrics(event['logs'])}\n")
+
+    def output(self, label: str, lines: list[list[Any]]) -> None:
+        for stream, group in itertools.groupby(lines, key=lambda line: line[1]):
+            self._print(stream, "".join(f"[{label}] {line[2]}\n" for line in group))
+
+    def _print(self, stream: str, text: str) -> None:
+        redraw = self._drawn
+        self.clear()
+        self._write(stream, text)
+        if redraw:
+            self._draw(self._status)

@@ -1,0 +1,55 @@
+"""All that makes Keras right and fast on many workers, and all private calls into TensorFlow.
+
+`docs/architecture.md` says how the pieces make a step.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import tensorflow as tf
+import wrapt
+
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._keras import losses, replica, strategies, variables
+from spark_tf_runner._keras.session import Session
+
+__all__ = ["Session", "install", "version"]
+
+
+def version() -> str:
+    """The version behind `tf.keras`."""
+    if os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true"):
+        import tf_keras
+
+        return f"tf-keras {tf_keras.__version__}"
+    import keras
+
+    return str(keras.__version__)
+
+
+def install(session: Session, patches: Patches) -> None:
+    """Patch TensorFlow, and each Keras that is or will be imported, until `patches` is closed."""
+    strategies.install(session, patches)
+    variables.install(patches)
+    replica.install(patches)
+    for name in ("compute_average_loss", "scale_regularization_loss"):
+        patches.wrap(tf.nn, name, losses.already_a_part)
+    _ = tf.keras.Model  # Some TensorFlow versions import Keras only now.
+    active = [True]
+    patches.callback(active.clear)
+    patches.callback(session.release)
+
+    def mend(module: Any) -> None:
+        from spark_tf_runner._keras import takeover
+
+        if active:
+            takeover.install(module, session, patches)
+
+    for name in ("keras", "tf_keras"):
+        if name in sys.modules:
+            mend(sys.modules[name])
+        else:
+            wrapt.register_post_import_hook(mend, name)

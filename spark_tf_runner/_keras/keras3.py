@@ -1,0 +1,256 @@
+"""Keras 3."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.losses import loss as loss_module
+from keras.src.saving import saving_lib
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
+
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._keras import batches, exchange, flavor, losses, replica, saving
+from spark_tf_runner._keras.flavor import Flavor, Input
+
+_NO_STRATEGY = types.SimpleNamespace(experimental_distribute_dataset=lambda dataset: dataset)
+_SEED_STRIDE = 0x3C6EF35F
+
+
+def _adapter_arguments(given: Input) -> dict[str, Any]:
+    return {
+        "x": given.x,
+        "y": given.y,
+        "sample_weight": given.sample_weight,
+        "batch_size": given.batch_size,
+        "steps_per_epoch": given.steps,
+        "shuffle": given.shuffle,
+        "class_weight": given.class_weight,
+    }
+
+
+class _Reader:
+    """Keras's own iterator: when it opens a dataset anew decides a seeded shuffle's order."""
+
+    def __init__(self, given: Input) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`shuffle=True` was passed")  # It is the default.
+            self._epochs = TFEpochIterator(_NO_STRATEGY, **_adapter_arguments(given))
+        self._given = given
+        self._dataset = self._epochs._distributed_dataset
+        self.steps: int | None = self._epochs.num_batches
+        self.rows = (
+            flavor.static_rows(self._dataset) if isinstance(given.x, tf.data.Dataset) else None
+        )
+
+    def epoch(self) -> Iterator[Any]:
+        with self._epochs.catch_stop_iteration():
+            for *_, iterator in self._epochs:
+                yield next(iterator)
+
+    def skip(self) -> None:
+        x = self._given.x
+        if self._given.steps is None and isinstance(x, keras.utils.PyDataset):
+            self._epochs.data_adapter.on_epoch_begin()
+            self._epochs.data_adapter.on_epoch_end()
+        elif (
+            self._given.steps or not isinstance(x, tf.data.Dataset) or flavor.order_is_repeatable(x)
+        ):
+            for _ in self.epoch():
+                pass
+
+    def rewind(self) -> None:
+        self._epochs.reset()
+
+
+def _reduce_loss(
+    original: Callable[..., Any],
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: Any = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Any:
+    def estimate() -> Any:
+        value = original(values, sample_weight, mask, reduction, dtype)
+        if replica.current() is None or value.shape.rank != 0 or len(values.shape) == 0:
+            return value
+        if reduction == "sum":
+            return losses.from_sum(value)
+        if reduction == "mean_with_sample_weight":
+            weights = loss_module.apply_mask(sample_weight, mask, value.dtype, reduction)
+        else:
+            weights = mask
+        if weights is None:
+            return value
+        return losses.from_mean(value, tf.reduce_sum(tf.cast(weights, tf.float32)))
+
+    return losses.weighted(estimate)
+
+
+def _apply(
+    original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    if not exchange.is_ours() or not len(grads) or not (optimizer.built or trainable_variables):
+        return original(optimizer, grads, trainable_variables)
+    targets = list(trainable_variables or optimizer._trainable_variables)
+    if not optimizer.built:
+        exchange.build_once(lambda: optimizer.build(targets))
+    return exchange.apply(lambda summed: original(optimizer, summed, targets), grads, targets)
+
+
+def _next_seed(original: Callable[..., Any], generator: Any, *args: Any, **kwargs: Any) -> Any:
+    """The generator's state is mirrored, so all replicas would draw the same dropout mask."""
+    seed = original(generator, *args, **kwargs)
+    if not replica.among_peers():
+        return seed
+    index = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+    return seed + tf.constant([int(index) * _SEED_STRIDE % (1 << 30), 0], seed.dtype)
+
+
+def _add_metric_variable(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Up to Keras 3.9 a metric's variable is mirrored, and doubles with every step."""
+
+    def per_replica(create: Callable[..., Any], **options: Any) -> Any:
+        if options.get("aggregation") != tf.VariableAggregation.NONE:
+            options["synchronization"] = tf.VariableSynchronization.ON_READ
+        return create(**options)
+
+    with tf.variable_creator_scope(per_replica):
+        return original(*args, **kwargs)
+
+
+def _compile(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    asked = vars(model)[flavor.JIT_ATTRIBUTE] = kwargs.get("jit_compile", "auto")
+    if asked is True and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        kwargs["jit_compile"] = False  # Keras would warn that it cannot; the stepper can.
+    return original(model, *args, **kwargs)
+
+
+@functools.cache
+def _sums_activity() -> bool:
+    """Whether this Keras sums an activity regularizer over the batch; later ones average it."""
+    with tf.init_scope():
+        layer = keras.layers.Identity(name="probe", activity_regularizer=tf.reduce_sum)
+        layer(tf.ones((2, 1)))
+        return float(layer.losses[0]) > 1.5
+
+
+class Keras3(Flavor):
+    keras = keras
+    strategy_attribute = "_distribute_strategy"
+    repeats_arrays = False
+    writers = {  # noqa: RUF012
+        "ModelCheckpoint": "filepath",
+        "CSVLogger": "filename",
+        "TensorBoard": "log_dir",
+        "BackupAndRestore": "backup_dir",
+    }
+
+    def __init__(self) -> None:
+        code = getattr(
+            keras.Model.train_on_batch, "__wrapped__", keras.Model.train_on_batch
+        ).__code__
+        self._resets_on_batch = "reset_metrics" in code.co_names
+
+    def install(self, patches: Patches) -> None:
+        for name in (
+            "_symbolic_build",
+            "_flatten_metrics_in_order",
+            "_flatten_layers",
+            "_should_eval",
+        ):
+            getattr(keras.Model, name)  # So that a Keras without it is refused up front.
+        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
+            patches.wrap(flavor.defining_class(optimizer, "apply"), "apply", _apply)
+        patches.wrap(loss_module, "reduce_weighted_values", _reduce_loss)
+        patches.wrap(loss_module, "scale_loss_for_distribution", losses.unscaled)
+        patches.wrap(loss_module, "unscale_loss_for_distribution", losses.unscaled)
+        patches.wrap(keras.metrics.Mean, "update_state", losses.mean_of_steps)
+        patches.wrap(keras.metrics.Metric, "add_variable", _add_metric_variable)
+        patches.wrap(keras.layers.BatchNormalization, "_moments", losses.synchronized_moments)
+        patches.wrap(keras.random.SeedGenerator, "next", _next_seed)
+        patches.wrap(flavor.defining_class(keras.Model, "compile"), "compile", _compile)
+        patches.wrap(saving_lib, "save_model", saving.whole_file)
+        patches.wrap(saving_lib, "save_weights_only", saving.whole_file)
+        patches.wrap(legacy_h5_format, "save_model_to_hdf5", saving.whole_file)
+        patches.wrap(saving_lib, "_save_model_to_fileobj", saving.without_peers)
+
+    def prepare_step(self, model: Any, patches: Patches) -> None:
+        for layer in model._flatten_layers():
+            own = vars(layer).get("activity_regularizer")
+            if own is not None and _sums_activity():
+                patches.set(
+                    layer, "activity_regularizer", lambda x, own=own: losses.from_sum(own(x))
+                )
+
+    def arrays(self, given: Input, model: Any) -> Any:
+        if not array_data_adapter.can_convert_arrays((given.x, given.y, given.sample_weight)):
+            return None
+        inputs = data_adapters.get_data_adapter(**_adapter_arguments(given))._inputs
+
+        def convert(leaf: Any) -> Any:
+            if leaf is None or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"):
+                return leaf
+            converted = array_slicing.convert_to_sliceable(leaf, target_backend="tensorflow")
+            if isinstance(converted, array_slicing.TensorflowSparseWrapper):
+                sparse.append(leaf)
+                return None
+            return converted
+
+        sparse: list[Any] = []
+        data = keras.tree.lists_to_tuples(tf.nest.map_structure(convert, inputs))
+        return None if sparse else batches.on_host(data)
+
+    def reader(self, given: Input, model: Any) -> _Reader:
+        return _Reader(given)
+
+    def split(self, data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
+        train, validation = array_slicing.train_validation_split(data, validation_split=fraction)
+        return train, validation
+
+    def build(self, model: Any, piece: Any, *, training: bool) -> None:
+        def as_tensor(leaf: Any) -> Any:
+            return tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+        piece = tf.nest.map_structure(as_tensor, piece)
+        if self.is_stock(model, "train_step" if training else "test_step"):
+            model._symbolic_build(data_batch=piece)
+            return
+        # Such a model need not have a call() or a loss; what is missing is built as it is traced.
+        with contextlib.suppress(Exception):
+            model._symbolic_build(data_batch=piece)
+
+    def own_state(self, layer: Any) -> list[Any]:
+        return list(layer._non_trainable_variables)
+
+    def is_optimizer(self, value: Any) -> bool:
+        return isinstance(value, keras.optimizers.Optimizer)
+
+    def optimizer_variables(self, optimizer: Any) -> list[Any]:
+        return list(optimizer.variables)
+
+    def steps_per_execution(self, model: Any) -> int:
+        return int(model.steps_per_execution)
+
+    def first_epoch(self, model: Any, given: int, steps: int | None) -> int:
+        return int(model._initial_epoch or given)
+
+    def in_order(self, model: Any, logs: dict[str, Any]) -> Any:
+        return model._flatten_metrics_in_order(logs)
+
+    def resets_on_batch(self, arguments: dict[str, Any]) -> bool:
+        return self._resets_on_batch
+
+    def assert_compiled(self, model: Any, method: str) -> None:
+        model._assert_compile_called(method)

@@ -1,0 +1,259 @@
+"""`fit`, `evaluate` and the `*_on_batch` methods for a model whose variables are mirrored.
+
+They follow Keras's own loops, but take batches from a feed and make each decision together.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from spark_tf_runner._keras import inputs, state, variables
+from spark_tf_runner._keras.callbacks import Callbacks
+from spark_tf_runner._keras.feeds import Batch, Feed
+from spark_tf_runner._keras.flavor import Flavor, Input
+from spark_tf_runner._keras.progress import Progress
+from spark_tf_runner._keras.resume import Resume
+from spark_tf_runner._keras.session import Session
+from spark_tf_runner._keras.stepper import Stepper
+from spark_tf_runner._keras.strategies import Team
+from spark_tf_runner.errors import ConfigError
+
+_STOP_FLAG = {"train": "stop_training", "test": "stop_evaluating"}
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Each public method takes the arguments of the Keras method of its name, defaults filled in."""
+
+    model: Any
+    flavor: Flavor
+    team: Team
+    session: Session
+    what: str
+
+    def _feed(self, given: Input) -> Feed:
+        with self.session.pulse.compiling():
+            feed = inputs.open_feed(
+                given, self.team, self.session, self.what, self.flavor, self.model
+            )
+        feed.rewind()
+        return feed
+
+    def _stepper(self, mode: str) -> Stepper:
+        name = f"{mode}_function"
+        stepper = getattr(self.model, name, None)
+        if not isinstance(stepper, Stepper):
+            stepper = Stepper(
+                self.model, self.flavor, self.team, self.session.pulse, training=mode == "train"
+            )
+            self.session.adopt(self.model, name, stepper)
+        return stepper
+
+    def _built_from(self, batches: Iterator[Batch], mode: str) -> Iterator[Batch]:
+        """The same batches, once the model and its optimizer have been built from the first."""
+        first = next(batches, None)
+        if first is None:
+            raise ConfigError(f"{self.what} got no batches. Check that its input is not empty.")
+        with self.session.pulse.compiling():
+            self.flavor.build(self.model, first.pieces[0], training=mode == "train")
+        return itertools.chain([first], batches)
+
+    def _any_stops(self, mode: str) -> bool:
+        flag = _STOP_FLAG[mode]
+        stop = any(self.team.peers.all_gather(bool(getattr(self.model, flag, False)), self.what))
+        setattr(self.model, flag, stop)
+        return stop
+
+    def _align(self) -> None:
+        state.align(self.model, self.flavor, self.team.peers, self.what)
+
+    def _pass(
+        self, mode: str, batches: Iterator[Batch], callbacks: Callbacks, progress: Progress | None
+    ) -> dict[str, Any]:
+        stepper, calls = self._stepper(mode), callbacks.calls
+        group, hooked = self.flavor.steps_per_execution(self.model), callbacks.per_batch[mode]
+        busy = waited = 0.0
+        for start, first in zip(itertools.count(0, group), batches, strict=False):
+            if hooked:
+                getattr(calls, f"on_{mode}_batch_begin")(start)
+            for done, batch in enumerate(
+                itertools.chain([first], itertools.islice(batches, group - 1))
+            ):
+                began = time.perf_counter()
+                waiting = stepper(batch)
+                if start + done:  # The first step may include compiling.
+                    busy, waited = busy + time.perf_counter() - began, waited + waiting
+                if progress is not None:
+                    progress.step(batch.total, stepper.meter.local_loss)
+            if hooked:
+                logs = stepper.meter.read(self.what, final=False)
+                getattr(calls, f"on_{mode}_batch_end")(start + group - 1, logs)
+                if self._any_stops(mode):
+                    break
+        if progress is not None:
+            self.session.emit("pace", busy=busy, waiting=waited)
+        for each in filter(variables.is_per_replica, self.flavor.statistics(self.model)):
+            variables.settle(each, variables.copies(each)[0])  # All copies are the same.
+        return stepper.meter.read(self.what, final=True)
+
+    def _test(self, feed: Feed, callbacks: Callbacks) -> dict[str, Any]:
+        batches = self._built_from(feed.epoch(), "test")
+        self.model.stop_evaluating = False
+        callbacks.calls.on_test_begin()
+        self._stepper("test").meter.reset()
+        logs = dict(sorted(self._pass("test", batches, callbacks, None).items()))
+        callbacks.calls.on_test_end(logs)
+        feed.rewind()
+        return logs
+
+    def _callbacks(self, arguments: dict[str, Any], epochs: int, feed: Feed) -> Callbacks:
+        return Callbacks(
+            arguments["callbacks"],
+            self.model,
+            self.flavor,
+            self.team.peers,
+            self.what,
+            verbose=arguments["verbose"],
+            epochs=epochs,
+            steps=feed.steps,
+        )
+
+    def _returned(self, logs: dict[str, Any], arguments: dict[str, Any]) -> Any:
+        return logs if arguments["return_dict"] else self.flavor.in_order(self.model, logs)
+
+    def evaluate(self, arguments: dict[str, Any]) -> Any:
+        if arguments.get("kwargs"):
+            raise ValueError(f"Arguments not recognized: {arguments['kwargs']}")
+        names = ("x", "y", "sample_weight", "batch_size", "steps")
+        feed = self._feed(Input(*(arguments[name] for name in names)))
+        self._align()
+        logs = self._test(feed, self._callbacks(arguments, 1, feed))
+        if arguments["verbose"] != 0:
+            print(
+                "  ".join(
+                    f"{name} {value:.4g}"
+                    for name, value in logs.items()
+                    if isinstance(value, float)
+                )
+            )
+        return self._returned(logs, arguments)
+
+    def _on_batch(self, mode: str, arguments: dict[str, Any]) -> Any:
+        x, y, weights = arguments["x"], arguments["y"], arguments["sample_weight"]
+        whole = Input(x, y, weights, steps=1, class_weight=arguments.get("class_weight"))
+        feed = inputs.open_feed(whole, self.team, self.session, self.what, self.flavor, self.model)
+        (batch,) = self._built_from(feed.epoch(), mode)
+        stepper = self._stepper(mode)
+        if self.flavor.resets_on_batch(arguments):
+            stepper.meter.reset()
+        stepper(batch)
+        return self._returned(stepper.meter.read(self.what, final=False), arguments)
+
+    def train_on_batch(self, arguments: dict[str, Any]) -> Any:
+        return self._on_batch("train", arguments)
+
+    def test_on_batch(self, arguments: dict[str, Any]) -> Any:
+        return self._on_batch("test", arguments)
+
+    def _fit_inputs(self, arguments: dict[str, Any]) -> tuple[Input, Input | None]:
+        data = (arguments["x"], arguments["y"], arguments["sample_weight"])
+        held_out, size = arguments["validation_data"], arguments["batch_size"]
+        if arguments["validation_split"] and held_out is None:
+            data, held_out = self.flavor.split(data, arguments["validation_split"])
+        steps = arguments["steps_per_epoch"]
+        train = Input(
+            *data, size, steps, arguments["shuffle"], arguments["class_weight"], arguments["epochs"]
+        )
+        if held_out is None:
+            return train, None
+        x, y, weights = self.flavor.keras.utils.unpack_x_y_sample_weight(held_out)
+        size = arguments["validation_batch_size"] or size
+        return train, Input(x, y, weights, size, arguments["validation_steps"])
+
+    def fit(self, arguments: dict[str, Any]) -> Any:
+        model, session, peers = self.model, self.session, self.team.peers
+        epochs, initial = arguments["epochs"], arguments["initial_epoch"]
+        train, held_out = self._fit_inputs(arguments)
+        feed = self._feed(train)
+        validation = held_out and self._feed(held_out)
+        number = next(session.fits)
+        resume = Resume(session, number, model, self.flavor, peers)
+        progress = Progress(
+            session, fit=number, epochs=epochs, speaks=session.leads(), verbose=arguments["verbose"]
+        )
+        batches: Iterator[Batch] | None = (
+            self._built_from(feed.epoch(), "train") if resume.epoch is None else None
+        )
+        if resume.epoch is not None:
+            self._replay(feed, initial, resume, progress)
+        callbacks = self._callbacks(arguments, epochs, feed)
+        resume.watch(callbacks.calls.callbacks)
+        model.stop_training = False
+        if resume.finished:
+            model.history.on_train_begin()
+            resume.restore()
+            return model.history
+
+        stepper = self._stepper("train")
+        callbacks.calls.on_train_begin()
+        resume.restore()
+        self._align()
+        epoch = resume.epoch or peers.broadcast(
+            self.flavor.first_epoch(model, initial, feed.steps), self.what
+        )
+        stepper.expect((feed.steps or math.inf) * (epochs - initial))
+        logs, stopped = resume.logs.get(epoch - 1), resume.stopped
+        while epoch < epochs and not stopped:
+            stepper.meter.reset()
+            progress.begin(epoch, feed.steps)
+            callbacks.calls.on_epoch_begin(epoch)
+            if not callbacks.alike:
+                self._align()
+            logs = self._pass("train", batches or feed.epoch(), callbacks, progress)
+            batches = None
+            if validation and model._should_eval(epoch, arguments["validation_freq"]):
+                logs.update(
+                    {
+                        f"val_{name}": value
+                        for name, value in self._test(validation, callbacks).items()
+                    }
+                )
+            callbacks.calls.on_epoch_end(epoch, logs)
+            stopped = self._any_stops("train")
+            history = model.history.history
+            resume.logs[epoch] = {
+                **logs,
+                **{
+                    name: history[name][-1]
+                    for name in history
+                    if name not in logs and not name.startswith("val_")
+                },
+            }
+            progress.end(epoch, resume.logs[epoch])
+            epoch += 1
+            resume.save(epoch, stopped=stopped)
+
+        if epochs > 0 and hasattr(model.optimizer, "finalize_variable_values"):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        callbacks.calls.on_train_end(logs)
+        if not callbacks.alike:
+            self._align()
+        resume.save(epoch, stopped=stopped, finished=True)
+        peers.all_gather(None, self.what)  # Now what a callback wrote is there for all to read.
+        return model.history
+
+    def _replay(self, feed: Feed, initial: int, resume: Resume, progress: Progress) -> None:
+        """Bring the input to where the last attempt left it."""
+        assert resume.epoch is not None
+        with self.session.pulse.compiling():
+            for _ in self._built_from(feed.epoch(), "train"):
+                pass
+            for _ in range(initial + 1, resume.epoch):
+                feed.skip()
+        for epoch, logs in resume.logs.items():
+            progress.end(epoch, logs, replayed=True)

@@ -1,0 +1,177 @@
+"""Keeping one `fit` call's state after each epoch, and putting it back after a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from spark_tf_runner._core import snapshot
+from spark_tf_runner._core.peers import Peers
+from spark_tf_runner._keras import state
+from spark_tf_runner._keras.flavor import Flavor
+from spark_tf_runner._keras.session import Session
+from spark_tf_runner.context import get_context
+from spark_tf_runner.errors import ConfigError
+
+_WHAT = "model.fit"
+
+
+def _storable(callback: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(callback).items() if snapshot.is_storable(value)}
+
+
+class Resume:
+    """Rank 0 reads and writes the file. Without storage, all of this does nothing."""
+
+    def __init__(
+        self, session: Session, fit: int, model: Any, flavor: Flavor, peers: Peers
+    ) -> None:
+        self._session, self._model, self._flavor, self._peers = session, model, flavor, peers
+        self._storage = session.storage
+        # Ranks that each train a model of their own each keep its state.
+        self._name = f"fit-{fit}-rank-{get_context().rank - peers.rank}.zip"
+        self._saved: dict[str, Any] | None = None
+        self._callbacks: list[Any] = []
+        self.logs: dict[int, dict[str, Any]] = {}
+        self.epoch: int | None = None  # The next one to run, if this fit is resumed.
+        self.stopped = self.finished = False
+        if self._storage is not None:
+            self._saved = peers.broadcast(self._load() if peers.rank == 0 else None, _WHAT)
+        if self._saved is not None:
+            self.epoch, self.logs = self._saved["epoch"], self._saved["logs"]
+            self.stopped, self.finished = self._saved["stopped"], self._saved["finished"]
+
+    def _load(self) -> dict[str, Any] | None:
+        assert self._storage is not None
+        if not self._storage.has(self._name):
+            return None
+        try:
+            with self._storage.read(self._name) as file:
+                return snapshot.read(file, self._storage.run_id)
+        except snapshot.UnusableError as error:
+            self._session.warn_once(f"fit starts afresh: {self._name} is of no use, as {error}.")
+            return None
+
+    def _is_csv(self, callback: Any) -> bool:
+        return isinstance(callback, self._flavor.keras.callbacks.CSVLogger)
+
+    def watch(self, callbacks: list[Any]) -> None:
+        """Before `on_train_begin`.
+
+        Only attributes that change from here on are kept. The others are the function's to set,
+        and may be meant to differ in the next attempt.
+        """
+        self._callbacks = callbacks
+        self._initial = [
+            {name: pickle.dumps(value) for name, value in _storable(each).items()}
+            for each in (callbacks if self._storage else ())
+        ]
+        if self._saved is None or self.finished:
+            return
+        for callback, (_, kept) in zip(callbacks, self._mine()["callbacks"], strict=False):
+            if self._is_csv(callback) and kept and os.path.exists(callback.filename):
+                os.truncate(callback.filename, kept["size"])  # It may be an epoch ahead.
+                callback.append = True
+
+    def _mine(self) -> dict[str, Any]:
+        assert self._saved is not None
+        mine: dict[str, Any] = self._saved["ranks"][self._peers.rank]
+        return mine
+
+    def _changes(self, callback: Any, initial: Mapping[str, Any]) -> dict[str, Any]:
+        if self._is_csv(callback):
+            exists = os.path.exists(callback.filename)
+            return {"size": os.path.getsize(callback.filename)} if exists else {}
+        return {
+            name: value
+            for name, value in _storable(callback).items()
+            if name not in initial or initial[name] != pickle.dumps(value)
+        }
+
+    def restore(self) -> None:
+        """After `on_train_begin`, in which callbacks reset themselves."""
+        if self._saved is None:
+            return
+        model, flavor = self._model, self._flavor
+        for name, targets in self._saved["optimizers"].items():
+            optimizer = flavor.optimizers(model).get(name)
+            if optimizer is not None and targets and not getattr(optimizer, "built", True):
+                optimizer.build([model.variables[index] for index in targets])
+        tracked, values = state.of_model(model, flavor), self._saved["variables"]
+        if [tuple(each.shape) for each in tracked] != [np.shape(each) for each in values]:
+            raise ConfigError(
+                "fit cannot resume, because its model differs from the one before the restart. "
+                "Make the function build the same models, and fit them in the same order, each time."
+            )
+        state.write(tracked, values)
+        mine, unused = self._mine(), list(self._callbacks)
+        for kind, kept in mine["callbacks"]:
+            callback = next((each for each in unused if type(each).__name__ == kind), None)
+            if callback is not None:
+                unused.remove(callback)
+                for name, value in {} if self._is_csv(callback) else kept.items():
+                    _put_back(callback, name, value)
+        random.setstate(mine["random"][0])
+        np.random.set_state(mine["random"][1])
+        self._saved = None
+
+    def save(self, epoch: int, *, stopped: bool, finished: bool = False) -> None:
+        if self._storage is None:
+            return
+        mine = {
+            "callbacks": [
+                (type(each).__name__, self._changes(each, initial))
+                for each, initial in zip(self._callbacks, self._initial, strict=True)
+            ],
+            "random": (random.getstate(), np.random.get_state()),
+        }
+        ranks = self._peers.gather(mine, _WHAT)
+        if ranks is None:
+            return
+        model, places = self._model, {id(each): at for at, each in enumerate(self._model.variables)}
+        contents = {
+            "epoch": epoch,
+            "stopped": stopped,
+            "finished": finished,
+            "logs": {
+                index: {name: value for name, value in logs.items() if snapshot.is_storable(value)}
+                for index, logs in self.logs.items()
+            },
+            "ranks": ranks,
+            "variables": state.read(state.of_model(model, self._flavor)),
+            "optimizers": {
+                name: [
+                    places[id(each)]
+                    for each in getattr(one, "_trainable_variables", ())
+                    if id(each) in places
+                ]
+                for name, one in self._flavor.optimizers(model).items()
+            },
+        }
+        try:
+            with self._session.pulse.compiling(), self._storage.write(self._name) as file:
+                snapshot.write(file, self._storage.run_id, contents)
+        except Exception as error:
+            self._session.warn_once(
+                f"Cannot write resume state to {self._storage.root}: {getattr(error, 'strerror', None) or error}. "
+                "Training goes on, but a restart would go back to the last state that was written."
+            )
+
+
+def _put_back(callback: Any, name: str, value: Any) -> None:
+    """In place where it can be, as the function may hold the same list."""
+    current = vars(callback).get(name)
+    if isinstance(current, list) and isinstance(value, list):
+        current[:] = value
+    elif isinstance(current, dict) and isinstance(value, dict):
+        current.clear()
+        current.update(value)
+    else:
+        with contextlib.suppress(AttributeError):
+            setattr(callback, name, value)

@@ -1,0 +1,172 @@
+"""Hooks on TensorFlow's strategies, whoever builds them."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+from tensorflow.python.eager import context as eager
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+
+from spark_tf_runner._core import net
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._core.peers import Peers
+from spark_tf_runner._core.rows import ROWS_ATTRIBUTE
+from spark_tf_runner._core.slots import nearest_even_slots
+from spark_tf_runner._keras import batches
+from spark_tf_runner._keras.session import Session
+from spark_tf_runner.context import get_context
+from spark_tf_runner.errors import ConfigError
+
+SOURCE_ATTRIBUTE = "_spark_tf_runner_source"
+_LINK_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Team:
+    """The replicas that train one model."""
+
+    strategy: Any
+    peers: Peers
+
+    @property
+    def local(self) -> int:
+        return len(self.strategy.extended.worker_devices)
+
+    @property
+    def replicas(self) -> int:
+        return self.local * self.peers.size
+
+
+def mirrors(strategy: Any) -> bool:
+    kinds = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return isinstance(strategy, kinds)
+
+
+def team_of(strategy: Any, session: Session) -> Team:
+    if not strategy.extended._in_multi_worker_mode():
+        return Team(strategy, Peers())
+    assert session.peers is not None
+    return Team(strategy, session.peers)
+
+
+@contextlib.contextmanager
+def no_strategy() -> Iterator[None]:
+    """Step out of the current scope. Mirrored variables then read as their first copy."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def gpus_already_seen() -> int:
+    """How many GPUs this process has found; 0 if it has not looked."""
+    context = eager.context_safe()
+    if context is None or context._physical_devices is None:
+        return 0
+    return len(tf.config.get_visible_devices("GPU"))
+
+
+def for_this_process(*, use_gpus: bool) -> Any:
+    if not use_gpus and gpus_already_seen():
+        return tf.distribute.MirroredStrategy(["/cpu:0"])
+    with _quiet_logger():  # It warns that collectives were not set up, which one worker can spare.
+        return tf.distribute.MultiWorkerMirroredStrategy()
+
+
+@contextlib.contextmanager
+def _quiet_logger() -> Iterator[None]:
+    logger = tf.get_logger()
+    level = logger.level
+    logger.setLevel("ERROR")
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _link_workers(strategy: Any) -> Peers:
+    """In a cluster that someone else laid out, only a collective can carry the invitation."""
+    extended = strategy.extended
+    peers = Peers(extended._id_in_cluster, extended._num_workers)
+    jobs = extended._cluster_spec.as_dict()
+    hosts = [net.host_of(address) for address in [*jobs.get("chief", ()), *jobs.get("worker", ())]]
+    invitation = np.zeros(34, np.int64)
+    if peers.rank == 0:
+        secret = secrets.token_bytes(32)
+        port = peers.listen(net.own_address(hosts[0], hosts[1:]), secret.hex())
+        invitation[:33] = [*secret, port]
+    each = strategy.experimental_distribute_values_from_function(
+        lambda value: tf.constant(invitation * (value.replica_id_in_sync_group == 0))
+    )
+    invitation = strategy.reduce("SUM", each, axis=None).numpy()
+    peers.join(hosts[0], int(invitation[32]), bytes(invitation[:32].tolist()).hex(), _LINK_SECONDS)
+    return peers
+
+
+def _check_devices(counts: list[int], task_gpus: int) -> None:
+    """TensorFlow takes the group's size from its own count, and would wait for ever."""
+    if len(set(counts)) > 1:
+        below, above = nearest_even_slots(sum(counts), task_gpus or max(counts))
+        raise ConfigError(
+            f"TensorFlow needs as many GPUs on every worker, but they have {counts}. "
+            f"Use num_slots={below} or num_slots={above}."
+        )
+
+
+def ancestry(dataset: Any) -> Iterator[Any]:
+    """A dataset and all that it was made from."""
+    yield dataset
+    for parent in dataset._inputs():
+        yield from ancestry(parent)
+
+
+def comes_from_shard(dataset: Any) -> bool:
+    return any(hasattr(each, ROWS_ATTRIBUTE) for each in ancestry(dataset))
+
+
+def install(session: Session, patches: Patches) -> None:
+    def construct(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
+        original(strategy, *args, **kwargs)
+        if strategy.extended._in_multi_worker_mode():
+            if session.peers is None:
+                get_context()._peers = session.peers = _link_workers(strategy)
+            mine = len(strategy.extended.worker_devices)
+            _check_devices(session.peers.all_gather(mine, "creating a strategy"), session.task_gpus)
+
+    def distribute(
+        original: Callable[..., Any], strategy: Any, dataset: Any, options: Any = None
+    ) -> Any:
+        if not (mirrors(strategy) and isinstance(dataset, tf.data.Dataset)):
+            return original(strategy, dataset, options)
+        if comes_from_shard(dataset):  # Already cut between the workers.
+            pieces = batches.for_replicas(dataset, len(strategy.extended.worker_devices))
+            distributed = strategy.distribute_datasets_from_function(lambda _: pieces, options)
+        else:
+            distributed = original(strategy, dataset, options)
+        setattr(distributed, SOURCE_ATTRIBUTE, dataset)
+        return distributed
+
+    def call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Each call of a tf.function counts as a step, and the first as a compilation."""
+        if function.experimental_get_tracing_count():
+            session.pulse.beat()
+            return original(function, *args, **kwargs)
+        with session.pulse.compiling():
+            return original(function, *args, **kwargs)
+
+    def run(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        session.pulse.beat()
+        return original(*args, **kwargs)
+
+    patches.wrap(collective_all_reduce_strategy.CollectiveAllReduceStrategy, "__init__", construct)
+    patches.wrap(distribute_lib.StrategyBase, "experimental_distribute_dataset", distribute)
+    patches.wrap(distribute_lib.StrategyBase, "run", run)
+    patches.wrap(polymorphic_function.Function, "__call__", call)

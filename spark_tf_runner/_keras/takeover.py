@@ -1,0 +1,153 @@
+"""Putting the loops in the place of Keras's, or refusing where they could not be right."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._keras import strategies, variables
+from spark_tf_runner._keras.flavor import Flavor, Input, defining_class
+from spark_tf_runner._keras.loops import Loops
+from spark_tf_runner._keras.progress import Progress
+from spark_tf_runner._keras.session import Session
+from spark_tf_runner.errors import ConfigError
+
+OLDEST_KERAS, NEWEST_KERAS = (3, 9), (3, 16)
+_LOOPS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
+_KNOWN_ARGUMENTS = frozenset(
+    """self x y sample_weight class_weight batch_size epochs verbose callbacks validation_split
+    validation_data shuffle initial_epoch steps_per_epoch validation_steps validation_batch_size
+    validation_freq steps return_dict kwargs reset_metrics max_queue_size workers
+    use_multiprocessing""".split()  # noqa: SIM905
+)
+_CURE = (
+    f"Install 'keras>={OLDEST_KERAS[0]}.{OLDEST_KERAS[1]},<{NEWEST_KERAS[0]}.{NEWEST_KERAS[1] + 1}' "
+    "on every host, or install tf-keras and set TF_USE_LEGACY_KERAS=1."
+)
+
+
+def _version(keras: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", keras.__version__)[:2])
+
+
+def _hook(keras: Any, patches: Patches) -> Flavor | str:
+    """The flavor with its hooks in place, or why there is none."""
+    name = f"{keras.__name__} {keras.__version__}"
+    if keras.__name__ == "keras" and _version(keras) < OLDEST_KERAS:
+        return f"{name} trains wrongly on more than one replica. {_CURE}"
+    flavor: Flavor
+    try:
+        with Patches() as attempt:
+            if keras.__name__ == "keras":
+                from spark_tf_runner._keras.keras3 import Keras3
+
+                flavor = Keras3()
+            else:
+                from spark_tf_runner._keras.legacy import Legacy
+
+                flavor = Legacy()
+            flavor.install(attempt)
+            patches.enter_context(attempt.pop_all())
+    except (ImportError, AttributeError, StopIteration) as error:
+        return f"{name} lacks a hook that training on several replicas needs ({error}). {_CURE}"
+    return flavor
+
+
+def _reporter(keras: Any, session: Session, arguments: dict[str, Any]) -> Any:
+    """For a fit that Keras runs itself: the caller still gets its history."""
+    progress = Progress(
+        session,
+        fit=next(session.fits),
+        epochs=arguments["epochs"],
+        speaks=session.leads(),
+        verbose=0,
+    )
+    return keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: progress.begin(epoch, None),
+        on_epoch_end=lambda epoch, logs: progress.end(epoch, logs or {}),
+    )
+
+
+def install(keras: Any, session: Session, patches: Patches) -> None:
+    if (
+        keras.__name__ == "keras"
+        and _version(keras) >= (3, 0)
+        and keras.backend.backend() != "tensorflow"
+    ):
+        return
+    flavor = _hook(keras, patches)
+    attribute = "_distribute_strategy" if _version(keras) >= (3, 0) else "_distribution_strategy"
+
+    def loop(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method, strategy = original.__name__, model.distribute_strategy
+        signature = inspect.signature(original)
+        bound = signature.bind(model, *args, **kwargs)
+        unknown = sorted(set(bound.arguments) - _KNOWN_ARGUMENTS)
+        bound.apply_defaults()
+        arguments = bound.arguments
+        if getattr(strategy, "_should_use_with_coordinator", False) and _version(keras) >= (3, 0):
+            raise ConfigError(
+                f"Keras 3 cannot {method} under a ParameterServerStrategy. Write a custom loop with "
+                "get_context().coordinator, or install tf-keras and set TF_USE_LEGACY_KERAS=1."
+            )
+        alone = strategy.num_replicas_in_sync == 1
+        if not strategies.mirrors(strategy) or (alone and (unknown or isinstance(flavor, str))):
+            if method == "fit" and isinstance(arguments["callbacks"] or [], list):
+                arguments["callbacks"] = [
+                    *(arguments["callbacks"] or ()),
+                    _reporter(keras, session, arguments),
+                ]
+            return original(*bound.args, **bound.kwargs)
+        if isinstance(flavor, str):
+            raise ConfigError(flavor)
+        if unknown:
+            raise ConfigError(f"{method} cannot take {unknown} on several replicas. Leave it out.")
+        if not alone and not all(map(_is_mirrored, model.weights)):
+            raise ConfigError(
+                "This model was built outside the strategy's scope, so the workers would not "
+                "share its weights. Build or load it inside the function, and inside the scope."
+            )
+        if keras.__name__ == "keras" and _version(keras) > NEWEST_KERAS and session.leads():
+            session.warn_once(
+                f"Keras {keras.__version__} is newer than any that this package was tested with. "
+                "The hooks that it needs are there."
+            )
+        flavor.assert_compiled(model, method)
+        loops = Loops(
+            model, flavor, strategies.team_of(strategy, session), session, f"model.{method}"
+        )
+        with strategy.scope():
+            return getattr(loops, method)(arguments)
+
+    def predict(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Each rank predicts all that it is given, so it is safe to call on one rank only."""
+        strategy = model.distribute_strategy
+        if not strategies.mirrors(strategy):
+            return original(model, *args, **kwargs)
+        if original.__name__ == "predict" and len(args) < 3:
+            kwargs.setdefault("verbose", 0)
+        if not model.built and not isinstance(flavor, str):  # Its variables must be mirrored.
+            first = next(flavor.reader(Input(args[0] if args else kwargs["x"]), model).epoch())
+            with strategy.scope():
+                model(keras.utils.unpack_x_y_sample_weight(first)[0])
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(strategies.no_strategy())
+            stack.enter_context(variables.local_reads())
+            stack.callback(vars(model).__setitem__, attribute, vars(model)[attribute])
+            vars(model)[attribute] = None
+            return original(model, *args, **kwargs)
+
+    for name in _LOOPS:
+        patches.wrap(defining_class(keras.Model, name), name, loop)
+    for name in ("predict", "predict_on_batch"):
+        patches.wrap(defining_class(keras.Model, name), name, predict)
+
+
+def _is_mirrored(variable: Any) -> bool:
+    return isinstance(variables.unwrap(variable), tf.distribute.DistributedValues)

@@ -1,0 +1,72 @@
+"""Variables that each replica keeps for itself, such as a metric's totals.
+
+TensorFlow reads one with an all-reduce, which never returns if only one rank asks. So the loops
+leave the global value with the variable, and saving reads without asking.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import values
+
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._keras import replica
+
+_SETTLED = "_spark_tf_runner_settled"
+_reading = threading.local()
+
+
+def unwrap(variable: Any) -> Any:
+    """The TensorFlow variable behind a Keras one."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def copies(variable: Any) -> tuple[Any, ...]:
+    """One plain variable for each local replica."""
+    variable = unwrap(variable)
+    return (
+        tuple(variable.values) if isinstance(variable, values.DistributedVariable) else (variable,)
+    )
+
+
+def is_per_replica(variable: Any) -> bool:
+    return isinstance(unwrap(variable), values.SyncOnReadVariable)
+
+
+def settle(variable: Any, value: Any) -> None:
+    """Have reads from outside the replicas give `value`, until something else writes to it."""
+    vars(unwrap(variable))[_SETTLED] = value
+
+
+@contextlib.contextmanager
+def local_reads() -> Iterator[None]:
+    before = getattr(_reading, "local", False)
+    _reading.local = True
+    try:
+        yield
+    finally:
+        _reading.local = before
+
+
+def install(patches: Patches) -> None:
+    def read(original: Callable[..., Any], variable: Any) -> Any:
+        settled = vars(variable).get(_SETTLED)
+        if settled is not None:
+            return tf.convert_to_tensor(settled)
+        if getattr(_reading, "local", False):
+            return variable.values[0].read_value()
+        return original(variable)
+
+    def write(original: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
+        if replica.current() is None:
+            vars(variable).pop(_SETTLED, None)
+        return original(variable, *args, **kwargs)
+
+    patches.wrap(values.SyncOnReadVariable, "_get_cross_replica", read)
+    for name in ("assign", "assign_add", "assign_sub"):
+        patches.wrap(values.SyncOnReadVariable, name, write)

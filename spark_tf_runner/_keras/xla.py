@@ -1,0 +1,83 @@
+"""Deciding what XLA compiles, and compiling the gradient half of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from spark_tf_runner._keras import replica
+
+MIN_STEPS = 200  # A shorter fit would spend more on compiling than it got back.
+
+# Ops that XLA runs about as fast as TensorFlow's CPU kernels, or faster by fusing them.
+# Convolutions, loops, gathers and string ops are missing on purpose.
+_GAINS = frozenset(
+    """Abs AddN AddV2 All Any ArgMax AssignAddVariableOp AssignVariableOp BiasAdd BiasAddGrad
+    BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const DivNoNan DynamicStitch Elu
+    EluGrad Equal Erf Exp ExpandDims Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity
+    IdentityN LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot
+    LogicalOr MatMul Max Maximum Mean Min Minimum Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike
+    Pack Pad Placeholder Pow Prod Range Rank ReadVariableOp RealDiv Reciprocal Relu Relu6 Relu6Grad
+    ReluGrad Reshape Round Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid
+    SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad
+    SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
+    StatelessRandomGetKeyCounter StatelessRandomUniformV2 StopGradient StridedSlice Sub Sum Tanh
+    TanhGrad Tile Transpose Unpack ZerosLike""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Policy:
+    update: bool = False
+    gradients: bool = False  # If the ops gain by it.
+    forced: bool = False
+
+
+def choose(asked: Any, steps: float, *, on_cpu: bool, fixed_shapes: bool) -> Policy:
+    """`asked` is what the user passed as `jit_compile`."""
+    if asked not in ("auto", None):
+        return Policy(bool(asked), bool(asked), bool(asked))
+    worth_it = on_cpu and steps >= MIN_STEPS
+    return Policy(worth_it, worth_it and fixed_shapes)
+
+
+def run_in_two_halves(train_step: Callable[[Any], Any], piece: Any, *, forced: bool) -> bool:
+    """Run Keras's own `train_step` with the optimizer's call put off until after the all-reduce.
+
+    False, with nothing run, if the step needs collectives of its own.
+    """
+    step = replica.current()
+    assert step is not None
+    updates = []
+
+    def gradients(piece: Any, share: Any) -> list[Any]:
+        inner = replace(step, share=share, deferred=[])
+        with replica.stepping(inner):
+            train_step(piece)
+        assert inner.deferred is not None
+        updates[:] = [update for update, _ in inner.deferred]
+        return [packed for _, packed in inner.deferred]
+
+    try:
+        traced = tf.function(gradients, autograph=False).get_concrete_function(piece, step.share)
+    except Exception as error:
+        if _needed_peers(error):
+            return False
+        raise
+    run = traced
+    if forced or all(op.type in _GAINS for op in traced.graph.get_operations()):
+        run = tf.function(lambda *args: traced(*args), jit_compile=True, autograph=False)
+    for update, packed in zip(updates, run(piece, step.share), strict=True):
+        update.step = step
+        update.finish(packed)
+    return True
+
+
+def _needed_peers(error: BaseException | None) -> bool:
+    """Keras raises a copy of whatever a layer raised."""
+    while error is not None and not isinstance(error, replica.NeedsPeersError):
+        error = error.__context__
+    return error is not None

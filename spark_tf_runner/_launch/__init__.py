@@ -1,0 +1,1 @@
+"""Ways to get supervisors running: a Spark job, or this machine."""

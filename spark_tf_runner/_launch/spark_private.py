@@ -1,0 +1,147 @@
+"""All private pyspark calls outside the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+_TASK_FIELDS = ("_attemptNumber", "_partitionId", "_stageId", "_taskAttemptId", "_cpus")
+
+
+def is_connect(spark: Any) -> bool:
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def existing_session() -> Any:
+    """The session that this process already has, if any. Starts nothing."""
+    if "pyspark" not in sys.modules:
+        return None
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
+
+    if connect := sys.modules.get("pyspark.sql.connect.session"):
+        session = connect.SparkSession.getActiveSession() or connect.SparkSession._default_session
+        if session is not None:
+            return session
+    if SparkContext._active_spark_context is None:
+        return None
+    return SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
+
+
+def concurrent_tasks(sc: Any) -> int | None:
+    """How many tasks the executors can run at once, or None where the JVM is closed to us."""
+    try:
+        jvm = sc._jsc.sc()
+        return int(jvm.maxNumConcurrentTasks(jvm.resourceProfileManager().defaultResourceProfile()))
+    except Exception:
+        return None
+
+
+def has_running_tasks(sc: Any, tag: str) -> bool:
+    tracker = sc._jsc.sc().statusTracker()
+    for job in tracker.getJobIdsForTag(tag):
+        info = sc.statusTracker().getJobInfo(job)
+        # The barrier stage is a job's last.
+        stage = sc.statusTracker().getStageInfo(max(info.stageIds)) if info else None
+        if stage is not None and stage.numActiveTasks:
+            return True
+    return False
+
+
+def connect_host(spark: Any) -> str:
+    return str(spark.client.host)
+
+
+@contextlib.contextmanager
+def interrupt_cancels_nothing() -> Iterator[None]:
+    """pyspark's own handler for Ctrl-C cancels every job of the application."""
+    handler = signal.getsignal(signal.SIGINT)
+    from_pyspark = str(getattr(handler, "__module__", "")).startswith("pyspark")
+    if not from_pyspark or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def describe_task(context: Any) -> dict[str, Any]:
+    fields = {name: getattr(context, name) for name in (*_TASK_FIELDS, "_localProperties")}
+    return {
+        "fields": fields,
+        "resources": {name: list(each.addresses) for name, each in context.resources().items()},
+        "addresses": [info.address for info in context.getTaskInfos()],
+    }
+
+
+def describe_local_task(rank: int, size: int, cpus: int) -> dict[str, Any]:
+    fields = dict(zip(_TASK_FIELDS, (0, rank, 0, rank, cpus), strict=True))
+    return {
+        "fields": {**fields, "_localProperties": {}},
+        "resources": {},
+        "addresses": ["127.0.0.1:0"] * size,
+    }
+
+
+def files_root() -> str | None:
+    files = getattr(sys.modules.get("pyspark"), "SparkFiles", None)
+    if files is None or not (files._is_running_on_worker or (files._sc and files._sc._jsc)):
+        return None
+    return os.path.abspath(files.getRootDirectory())
+
+
+def broadcast_files(broadcasts: Sequence[Any], folder: Path) -> dict[int, str]:
+    """A file for each broadcast, on the driver or in a task, that the worker can load."""
+    paths = {}
+    for broadcast in broadcasts:
+        if broadcast._jbroadcast is not None:
+            key, plain = broadcast._jbroadcast.id(), not broadcast._sc._encryption_enabled
+        else:
+            registry = sys.modules[type(broadcast).__module__]._broadcastRegistry
+            key = next(key for key, each in registry.items() if each is broadcast)
+            plain = hasattr(broadcast, "_path")
+        if plain:
+            paths[key] = os.path.abspath(broadcast._path)
+        else:
+            paths[key] = str(folder / f"broadcast-{key}")
+            Path(paths[key]).write_bytes(pickle.dumps(broadcast.value))
+    return paths
+
+
+_ADDING = threading.Lock()
+
+
+def add_to_accumulators(accumulators: Sequence[Any], pickled: bytes) -> None:
+    updates = pickle.loads(pickled)
+    with _ADDING:
+        for accumulator in accumulators:
+            if accumulator.aid in updates:
+                accumulator.add(updates.pop(accumulator.aid))
+
+
+def executors(sc: Any) -> int:
+    return int(sc._jsc.sc().getExecutorIds().size())
+
+
+def end_gateway() -> None:
+    """End the idle JVM that pyspark started. It would hand its settings to the next session."""
+    from pyspark import SparkContext
+
+    gateway: Any = SparkContext._gateway
+    if gateway is None or getattr(gateway, "proc", None) is None:
+        return
+    gateway.shutdown()
+    gateway.proc.stdin.close()  # The JVM exits when this pipe closes.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        gateway.proc.wait(30)
+    SparkContext._gateway = SparkContext._jvm = None

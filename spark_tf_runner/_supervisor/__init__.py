@@ -1,0 +1,1 @@
+"""Looks after one worker process. Never imports TensorFlow or unpickles the function."""

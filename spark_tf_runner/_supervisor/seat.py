@@ -1,0 +1,65 @@
+"""What a launcher gives one supervisor, and the environment that follows for its worker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spark_tf_runner._core.spec import Spec
+
+# glibc hands large buffers back to the kernel after each step and faults them in again at the
+# next. These limits make it keep them.
+_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    host: str
+    ip: str
+    cpus: int
+    all_gather: Callable[[str], list[str]]
+    # These may raise ConfigError, which the supervisor reports like any other failure.
+    gpus: Callable[[], list[str]]
+    spark_state: Callable[[Path], dict[str, Any]]
+    add_to_accumulators: Callable[[bytes], None]
+    batches: Iterable[Any] = field(default=())
+    temp_root: str | None = None
+
+
+def worker_environment(
+    spec: Spec, gpus: list[str], cpus: int, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """The runner's defaults, then what is inherited, then `env=`: the user's settings win."""
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "KERAS_BACKEND": "tensorflow",
+        **_ALLOCATOR,
+    }
+    if not gpus:  # Beside a GPU the cores feed it, and TensorFlow's own choice is better.
+        defaults["TF_NUM_INTRAOP_THREADS"] = defaults["OMP_NUM_THREADS"] = str(cpus)
+        defaults["TF_NUM_INTEROP_THREADS"] = str(max(2, min(cpus, 4)))
+    env = {**defaults, **inherited, **spec.env}
+    env.pop("TF_CONFIG", None)
+    if spec.given_config is None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    else:  # The node has its machine to itself, as it would under plain `python`.
+        for name in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
+            if name not in inherited and name not in spec.env:
+                env.pop(name, None)
+    return env
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,64 @@
+"""Describing an exception for the driver."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import re
+import traceback
+from collections.abc import Sequence
+
+import cloudpickle
+
+import spark_tf_runner
+from spark_tf_runner._core.peers import PeerLostError
+from spark_tf_runner._core.spec import Cause, Failure
+from spark_tf_runner.errors import ConfigError
+
+_MAX_TEXT = 1 << 16
+_MAX_PICKLE = 1 << 20
+_PLUMBING = (os.path.dirname(spark_tf_runner.__file__) + os.sep, "<string>", "<frozen runpy>")
+_CONNECTION_ERRORS = {"UnavailableError", "AbortedError", "CancelledError"}
+_PEER_TROUBLE = re.compile("Collective ops is aborted|[Cc]oordination ?[Ss]ervice|Socket closed")
+
+
+def users_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Without this package's own frames, unless there is nothing else."""
+    kept = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+    return [frame for frame in kept if not frame.filename.endswith("runpy.py")] or list(frames)
+
+
+def _format(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = users_frames(summary.stack)
+    return _clip("".join(summary.format()))
+
+
+def _clip(text: str) -> str:
+    half = _MAX_TEXT // 2
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def describe(error: BaseException, rank: int) -> Failure:
+    name, text = (
+        type(error).__name__,
+        _clip("".join(traceback.format_exception_only(error)).strip()),
+    )
+    if isinstance(error, ConfigError):
+        return Failure(Cause.CONFIG, str(error), rank, traceback=_format(error))
+    if isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        text = f"called sys.exit({error.code!r}) before the function returned."
+        return Failure(Cause.DIED, text, rank, code, _format(error))
+    from_tensorflow = type(error).__module__.startswith("tensorflow.")
+    if from_tensorflow and "Could not start gRPC server" in text:
+        return Failure(Cause.PORT_TAKEN, text, rank, traceback=_format(error))
+    collateral = isinstance(error, PeerLostError) or (
+        from_tensorflow and (name in _CONNECTION_ERRORS or _PEER_TROUBLE.search(text) is not None)
+    )
+    pickled = b""
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    exception = base64.b64encode(pickled).decode() if len(pickled) <= _MAX_PICKLE else ""
+    return Failure(Cause.RAISED, text, rank, None, _format(error), exception, collateral)

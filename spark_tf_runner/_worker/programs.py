@@ -1,0 +1,127 @@
+"""Running the user's code, once all ranks are ready."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from spark_tf_runner import _keras, context
+from spark_tf_runner._core import net, roles
+from spark_tf_runner._core.layout import Layout
+from spark_tf_runner._core.patches import Patches
+from spark_tf_runner._core.peers import Peers
+from spark_tf_runner._core.spec import Program, Spec
+from spark_tf_runner._keras import results
+from spark_tf_runner._storage import RunStorage
+from spark_tf_runner._worker.control import Control
+from spark_tf_runner.errors import ConfigError, RunnerError
+
+
+@dataclass(frozen=True)
+class Assignment:
+    spec: Spec
+    rank: int
+    ranks: list[dict[str, Any]]  # What each rank said at the rendezvous.
+    files: Layout
+    control: Control
+    peers: Peers | None
+
+
+def _load_call(job: Assignment) -> tuple[Callable[..., Any], dict[str, Any]]:
+    try:
+        with job.files.call.open("rb") as file:
+            function, kwargs = pickle.load(file)
+    except ImportError as error:
+        raise ConfigError(
+            f"The function needs a module that {sys.executable} lacks: {error}. Install it on the "
+            "executors, send it with addPyFile, or point PYSPARK_PYTHON at a Python that has it."
+        ) from error
+    if job.spec.frames:
+        from spark_tf_runner._data.shard import open_shards
+
+        summaries = [rank["frames"] for rank in job.ranks]
+        kwargs.update(open_shards(job.files.spool, summaries, job.rank))
+    return function, kwargs
+
+
+def _call(job: Assignment) -> Any:
+    function, kwargs = _load_call(job)
+    return function(**kwargs)
+
+
+def _make_context(job: Assignment) -> context._Context:
+    spec = job.spec
+    rank, size, role = job.rank, len(spec.roles), spec.roles[job.rank]
+    if spec.given_config is None:
+        addresses = [net.join(each["ip"], each["port"]) for each in job.ranks]
+        config = roles.tf_config(spec.roles, addresses, job.rank)
+    else:
+        config = json.loads(spec.given_config)
+        rank, size, role = roles.place(config)
+    if config:
+        os.environ["TF_CONFIG"] = json.dumps(config)
+    hosts = [net.host_of(each) for job in config.get("cluster", {}).values() for each in job]
+    os.environ.update(net.without_proxy([*hosts, *(each["ip"] for each in job.ranks)], os.environ))
+    return context._Context(
+        str(job.files.scratch),
+        rank,
+        size,
+        role,
+        spec.attempt,
+        spec.storage_path,
+        _peers=job.peers,
+        _emit=job.control.emit,
+    )
+
+
+def run(job: Assignment, patches: Patches) -> None:
+    spec = job.spec
+    patches.enter_context(context._entered(_make_context(job)))
+    storage = None
+    if spec.resumable and spec.storage_path is not None:
+        storage = RunStorage(spec.storage_path, spec.run_id)
+    session = _keras.Session(
+        job.peers, job.control.emit, job.control.pulse, storage, spec.task_gpus
+    )
+    _keras.install(session, patches)
+
+    if spec.program in (Program.COORDINATED, Program.SERVERS):
+        from spark_tf_runner._worker import serving
+
+        result = serving.play(spec, job.rank, job.ranks, job.control, lambda: _load_call(job))
+    else:
+        scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if spec.program == Program.MIRRORED:
+            scope = tf.distribute.MultiWorkerMirroredStrategy().scope()
+        job.control.tell("started")
+        with scope:
+            result = _call(job)
+    if job.peers is not None:
+        job.peers.leave()
+    if job.rank == 0:
+        with job.control.pulse.compiling():
+            _save(result, job.files)
+
+
+def _save(result: Any, files: Layout) -> None:
+    try:
+        with files.result.open("wb") as file:
+            results.dump(result, file)
+    except OSError as error:
+        raise RunnerError(
+            f"The function finished, but its result could not be written to {files.root}: "
+            f"{error}. Free that disk, or point spark.local.dir (TMPDIR in local mode) elsewhere."
+        ) from error
+    except Exception as error:
+        raise ConfigError(
+            f"The function finished, but its result cannot be pickled: {error}\n"
+            "Return plain data such as model.get_weights(), or give custom layers a get_config()."
+        ) from error

@@ -1,0 +1,109 @@
+"""What a training function can know about its run, and do with its peers."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import numbers
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from spark_tf_runner._core.peers import Peers
+from spark_tf_runner.errors import ConfigError
+
+__all__ = ["get_context"]
+
+
+def _discard(kind: str, /, **fields: Any) -> None:
+    """Outside a run there is no caller to tell."""
+
+
+@dataclass
+class _Context:
+    """What `get_context()` returns.
+
+    Attributes:
+        rank: This process's place in the run, from 0.
+        world_size: How many processes the run has.
+        role: "worker"; with parameter servers also "chief", "ps" or "evaluator".
+        attempt: 0, and one more after each restart.
+        storage_path: The runner's `storage_path`.
+        scratch_dir: A private folder for this rank, removed when the attempt ends.
+        coordinator: On a `ParameterServerRunner`'s chief, the `ClusterCoordinator`.
+        data_service: There too, the tf.data service's address if it has data workers.
+    """
+
+    scratch_dir: str
+    rank: int = 0
+    world_size: int = 1
+    role: str = "worker"
+    attempt: int = 0
+    storage_path: str | None = None
+    coordinator: Any = None
+    data_service: str | None = None
+    _peers: Peers | None = field(default_factory=Peers, repr=False)
+    _emit: Callable[..., None] = field(default=_discard, repr=False)
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0 and self.role in ("worker", "chief")
+
+    def _gather(self, value: Any, what: str) -> list[Any]:
+        if self._peers is None:
+            raise ConfigError(
+                f"{what} needs every rank to run the function, so it is only there under "
+                "MirroredStrategyRunner. Exchange values through the strategy or storage_path."
+            )
+        return self._peers.all_gather(value, what)
+
+    def all_gather(self, obj: Any) -> list[Any]:
+        """Every rank's `obj`, in rank order. All ranks must call it."""
+        return self._gather(obj, "all_gather")
+
+    def barrier(self) -> None:
+        """Wait until all ranks have called this."""
+        self._gather(None, "barrier")
+
+    def report(self, **metrics: Any) -> None:
+        """Send numbers to the caller, who sees them live and finds them in `last_run.history`."""
+        values: dict[str, float] = {}
+        for name, value in metrics.items():
+            try:
+                if isinstance(value, str | bytes):
+                    raise TypeError
+                values[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
+            except (TypeError, ValueError):
+                raise ConfigError(
+                    f"report() takes single numbers, but {name} is a {type(value).__name__}. "
+                    "Print other things, or return them from the function."
+                ) from None
+        self._emit("report", metrics=values)
+
+
+_current: _Context | None = None
+
+
+@functools.cache
+def _alone() -> _Context:
+    scratch = tempfile.mkdtemp(prefix="spark-tf-runner-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return _Context(scratch)
+
+
+def get_context() -> _Context:
+    """This worker's context. Outside a run it is a world of one."""
+    return _current or _alone()
+
+
+@contextlib.contextmanager
+def _entered(context: _Context) -> Iterator[None]:
+    global _current
+    before, _current = _current, context
+    try:
+        yield
+    finally:
+        _current = before

@@ -1,0 +1,104 @@
+"""Synchronous data-parallel training."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast
+
+from spark_tf_runner._core import packing
+from spark_tf_runner._core.options import Options, whole_number
+from spark_tf_runner._core.spec import Program
+from spark_tf_runner._driver import run
+from spark_tf_runner._driver.base import BaseRunner, split_keywords
+from spark_tf_runner._driver.record import RunRecord
+from spark_tf_runner._launch import in_process, scripts
+from spark_tf_runner._launch.launcher import Demand
+from spark_tf_runner._launch.local import LocalLauncher
+
+__all__ = ["MirroredStrategyRunner"]
+
+_Result = TypeVar("_Result")
+
+
+class MirroredStrategyRunner(BaseRunner):
+    """Runs a function on several workers, inside a `MultiWorkerMirroredStrategy` scope.
+
+    Args:
+        num_slots: GPUs in all, or worker processes on CPUs.
+        local_mode: Run on this machine, without a Spark job.
+        use_gpu: None uses GPUs where Spark (in local mode, this machine) has them.
+        gpu_resource_name: Spark's name for the resource.
+        use_custom_strategy: The function builds its own strategy.
+        spark: The session, classic or Connect. None: the active one, else a new one.
+        env: Extra environment variables for the workers. Never logged.
+        storage_path: A folder that the caller and all workers reach, for resume state and
+            oversized results.
+        start_timeout: Seconds for slots to be granted, and for workers to connect.
+        timeout: Seconds for the whole run, restarts included.
+        stall_timeout: Seconds with no step, output or report from any worker.
+        max_restarts: Further attempts after a failure.
+        logs: Whose output the caller sees live.
+
+    Attributes:
+        last_run: History, output and timings of the latest run; None before the first.
+    """
+
+    def __init__(
+        self,
+        num_slots: int,
+        *,
+        local_mode: bool = False,
+        use_gpu: bool | None = None,
+        gpu_resource_name: str = "gpu",
+        use_custom_strategy: bool = False,
+        spark: Any = None,
+        env: Mapping[str, str] | None = None,
+        storage_path: str | os.PathLike[str] | None = None,
+        start_timeout: float = 120,
+        timeout: float | None = None,
+        stall_timeout: float | None = None,
+        max_restarts: int = 0,
+        logs: Literal["chief", "all", "none"] = "chief",
+    ) -> None:
+        demand = Demand(whole_number("num_slots", num_slots, 1))
+        options = Options(
+            local_mode=local_mode,
+            use_gpu=use_gpu,
+            gpu_resource_name=gpu_resource_name,
+            env={} if env is None else env,
+            storage_path=storage_path,
+            start_timeout=start_timeout,
+            timeout=timeout,
+            stall_timeout=stall_timeout,
+            max_restarts=max_restarts,
+            logs=logs,
+        )
+        super().__init__(demand, options, spark)
+        self._program = Program.PLAIN if use_custom_strategy else Program.MIRRORED
+
+    def run(self, train_fn: Callable[..., _Result], **kwargs: Any) -> _Result:
+        """Call `train_fn(**kwargs)` on every worker, and return what it returns on rank 0.
+
+        A keyword whose value is a Spark DataFrame arrives as that worker's `Shard`.
+
+        Raises:
+            ConfigError: The arguments or the cluster rule the run out.
+            TrainingError: A worker raised, died or was lost.
+            RunTimeoutError: A deadline passed.
+        """
+        frames, plain = split_keywords(train_fn, kwargs)
+        launcher, spec = self._plan(self._program, frames)
+        if isinstance(launcher, LocalLauncher) and in_process.take_turn(launcher, self._options):
+            self.last_run = RunRecord(spec.roles)
+            with run.observing(self.last_run, self._options, spec) as observer:
+                return cast(_Result, in_process.run(train_fn, plain, spec, launcher, observer))
+        return cast(_Result, self._execute(launcher, spec, packing.pack(train_fn, plain)))
+
+    def run_script(self, path: str | os.PathLike[str], *args: str | os.PathLike[str]) -> None:
+        """Run a script as `__main__` on every worker. It builds its own strategy.
+
+        The Python files in its folder and below go with it, up to 20 MiB.
+        """
+        parcel = scripts.pack(path, args)
+        self._execute(*self._plan(Program.PLAIN, {}), parcel)

@@ -1,0 +1,107 @@
+"""A real Spark cluster on this machine, for tests."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from spark_tf_runner._core.options import whole_number
+from spark_tf_runner._core.patches import environment
+from spark_tf_runner._launch import choice, spark_private
+from spark_tf_runner.errors import ConfigError
+
+__all__ = ["local_cluster"]
+
+_START_SECONDS = 120
+
+
+def _stand_in_gpus(gpus: int, folder: Path) -> dict[str, str]:
+    script = folder / "gpus.sh"
+    listing = json.dumps({"name": "gpu", "addresses": [str(index) for index in range(gpus)]})
+    script.write_text(f"#!/bin/sh\necho '{listing}'\n")
+    script.chmod(0o700)
+    return {
+        **{
+            f"spark.{who}.resource.gpu.amount": str(gpus)
+            for who in ("worker", "executor", "driver")
+        },
+        **{
+            f"spark.{who}.resource.gpu.discoveryScript": str(script) for who in ("worker", "driver")
+        },
+        "spark.task.resource.gpu.amount": "1",
+    }
+
+
+def _spark_home(folder: Path) -> str:
+    """Spark's files under another root, since executors keep their work folders in SPARK_HOME."""
+    from pyspark.find_spark_home import _find_spark_home
+
+    home = folder / "spark"
+    home.mkdir()
+    for entry in Path(_find_spark_home()).iterdir():
+        if entry.name != "work":
+            (home / entry.name).symlink_to(entry)
+    return str(home)
+
+
+@contextlib.contextmanager
+def local_cluster(
+    workers: int = 2, cores: int = 1, gpus: int = 0, conf: Mapping[str, Any] | None = None
+) -> Iterator[Any]:
+    """A session on `local-cluster`, where each executor is a JVM of its own.
+
+    Args:
+        workers: How many executors.
+        cores: Cores for each.
+        gpus: Stand-in GPUs for each, and for the driver. Spark deals them out like real ones.
+        conf: More Spark settings. They win over the defaults.
+    """
+    workers, cores = whole_number("workers", workers, 1), whole_number("cores", cores, 1)
+    gpus = whole_number("gpus", gpus, 0)
+    if not choice.has_java():
+        raise ConfigError(f"Spark needs Java, and none was found. {choice.GET_JAVA}")
+    from pyspark.sql import SparkSession
+
+    if spark_private.existing_session() is not None:
+        raise ConfigError("A Spark session is running, and a process can have only one. Stop it.")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="local-cluster-")))
+        variables = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+        variables = {name: os.environ.get(name, value) for name, value in variables.items()}
+        stack.enter_context(environment({**variables, "SPARK_HOME": _spark_home(folder)}))
+        package_root = str(Path(__file__).parent.parent)
+        in_library = Path(package_root).name in ("site-packages", "dist-packages")
+        settings = {
+            "spark.master": f"local-cluster[{workers},{cores},1024]",
+            "spark.app.name": "local_cluster",
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.log.level": "ERROR",
+            "spark.sql.shuffle.partitions": str(workers * cores),
+            "spark.sql.warehouse.dir": str(folder / "warehouse"),
+            # The optimising compiler takes cores from the workers for longer than a test lasts.
+            "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+            **({} if in_library else {"spark.executorEnv.PYTHONPATH": package_root}),
+            **(_stand_in_gpus(gpus, folder) if gpus else {}),
+            **(conf or {}),
+        }
+        spark_private.end_gateway()
+        stack.callback(spark_private.end_gateway)
+        spark = SparkSession.Builder().config(map=settings).getOrCreate()
+        stack.callback(spark.stop)
+        deadline = time.monotonic() + _START_SECONDS
+        while spark_private.executors(spark.sparkContext) < workers:
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"The {workers} executors did not start within {_START_SECONDS} s. Check that "
+                    "conf asks for no more than each has: 1 GiB and the given cores and GPUs."
+                )
+            time.sleep(0.1)
+        yield spark
