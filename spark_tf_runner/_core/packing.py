@@ -6,6 +6,8 @@ import contextlib
 import functools
 import inspect
 import io
+import linecache
+import marshal
 import pickle
 import site
 import sys
@@ -13,13 +15,14 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from spark_tf_runner._core import sources
 from spark_tf_runner._core.spec import Parcel
+from spark_tf_runner._core.unpacking import rebuild_code
 from spark_tf_runner.errors import ConfigError
 
 _DRIVER_ONLY = {"SparkSession", "SparkContext", "DataFrame", "RDD"}
@@ -58,7 +61,16 @@ def _home(function: Any) -> ModuleType | None:
     return sys.modules.get(getattr(function, "__module__", None) or "")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends code with its file name and its source, which tracebacks and AutoGraph need."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return rebuild_code, (marshal.dumps(obj), linecache.getlines(obj.co_filename))
+        return super().reducer_override(obj)
+
+
+class _Pickler(SourcePickler):
     """Sends the user's modules by value, and notes the Spark variables that it meets."""
 
     def __init__(self, file: io.BytesIO, by_value: Callable[[ModuleType], bool]) -> None:

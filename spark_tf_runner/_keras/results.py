@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import IO, Any
 
-import cloudpickle
 import tensorflow as tf
 from tensorflow.python.distribute import values
 
+from spark_tf_runner._core.packing import SourcePickler
 from spark_tf_runner._core.patches import Patches
 from spark_tf_runner._core.unpacking import rebuild_keras_object
 from spark_tf_runner._keras import variables
@@ -32,7 +32,7 @@ def _package_of(value: Any) -> str | None:
     return None
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(SourcePickler):
     def reducer_override(self, obj: Any) -> Any:
         if package := _package_of(obj):
             return _reduce_model(obj, package)

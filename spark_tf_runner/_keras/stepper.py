@@ -21,6 +21,19 @@ def _present(structure: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
+def _can_reuse_keys(graph: Any) -> bool:
+    """Whether all that the graph asks for at each call is keys for all-reduces of fixed shape.
+
+    TensorFlow gives a collective a new key at each call, and so pays a round trip to rank 0 to
+    agree on its shape, and keeps a record of it for ever. An old key is bound to its shape.
+    """
+    fixed = [
+        op.type == "CollectiveReduceV2" and op.inputs[0].shape.is_fully_defined()
+        for op in graph.get_operations()
+    ]
+    return sum(fixed) == len(graph.deferred_external_captures)
+
+
 class Stepper:
     """Kept as the model's `train_function` or `test_function`, so that `compile` discards it."""
 
@@ -38,6 +51,7 @@ class Stepper:
         self._steps_ahead = 0.0
         self._shares: dict[tuple[int, ...], Any] = {}
         self.meter = Meter(model, team)
+        self.graph: Any = None  # The latest trace.
 
     def expect(self, steps: float) -> None:
         """Say how many more steps are coming."""
@@ -113,14 +127,15 @@ class Stepper:
             return step
         signature = [tf.TensorSpec([self._team.local]), *_present(specs) * self._team.local]
         traced = tf.function(step, autograph=False).get_concrete_function(*signature)
-        captured = traced.captured_inputs
+        captured = traced.captured_inputs if _can_reuse_keys(traced.graph) else None
 
         def call(*inputs: Any) -> Any:
             # The public call spends longer on checking its arguments than a small step takes.
             flat = tf.nest.flatten(inputs, expand_composites=True)
-            return traced._call_flat(flat, captured)
+            return traced._call_flat(flat, captured or traced.captured_inputs)
 
         self._traces.append((specs, policy, call))
+        self.graph = traced.graph
         return call
 
     def _step(self, specs: Any, policy: xla.Policy, shares: Any, leaves: tuple[Any, ...]) -> Any:

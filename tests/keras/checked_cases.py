@@ -1,0 +1,262 @@
+"""Programs whose right answer is known without a reference. Each asserts it on every rank."""
+
+import csv
+import os
+import secrets
+import warnings
+
+import numpy as np
+
+from spark_tf_runner import get_context
+from tests.keras.toys import dense, fitted, load, numbered, rows, tally
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def _shared_folder():
+    context = get_context()
+    folder = os.path.join(context.all_gather(context.scratch_dir)[0], "shared")
+    folder += context.all_gather(secrets.token_hex(4))[0]
+    os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def _assert_same_everywhere(value):
+    first, *others = get_context().all_gather(value)
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+def _each_row_once(model, *data, epochs=2, **options):
+    before = model.get_weights()[0]
+    model.fit(*data, epochs=epochs, verbose=0, **options)
+    np.testing.assert_allclose(model.get_weights()[0] - before, epochs, atol=1e-4)
+
+
+@case
+def b5_unseeded_shuffles_see_each_row_once_in_a_new_order():
+    import random
+
+    tf, keras = load()
+    model, firsts = tally(512), []
+    random.seed(None)
+    np.random.seed(None)
+    tf.random.set_seed(None)
+
+    class FirstBatch(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.before = model.get_weights()[0]
+
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 0:
+                firsts.append(tuple(np.flatnonzero(model.get_weights()[0] - self.before > 0.5)))
+
+    data = tf.data.Dataset.from_tensor_slices(numbered(0, 512)).shuffle(512).batch(64)
+    _each_row_once(model, data, callbacks=[FirstBatch()])
+    _each_row_once(model, *numbered(0, 512), batch_size=64, shuffle=True, callbacks=[FirstBatch()])
+    assert [len(each) for each in firsts] == [64] * 4
+    assert len(set(firsts)) == 4
+
+
+@case
+def b6_moving_statistics_are_the_mean_over_all_rows():
+    _, keras = load()
+    layer = keras.layers.BatchNormalization(momentum=0.5)
+    model = keras.Sequential([keras.Input((4,)), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x, y = rows(17)
+    model.fit(x, y, batch_size=16, shuffle=False, verbose=0)
+    expected = 0.25 * x[:16].mean(axis=0) + 0.5 * x[16]
+    np.testing.assert_allclose(layer.moving_mean.numpy(), expected, atol=1e-5)
+    _assert_same_everywhere(model.get_weights())
+
+
+@case
+def b7_replicas_draw_different_masks_and_a_seeded_run_repeats():
+    tf, keras = load()
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+
+    def kept():
+        keras.utils.set_random_seed(3)
+        head = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((200,)), keras.layers.Dropout(0.5), head])
+        model.compile(keras.optimizers.SGD(1.0), "mae")
+        model.fit(np.ones((replicas, 200)), np.ones((replicas, 1)), verbose=0)
+        return np.round(model.get_weights()[0] * replicas / 2)  # How many replicas kept each input.
+
+    first = kept()
+    assert set(first.ravel()) == set(range(replicas + 1))
+    np.testing.assert_equal(kept(), first)
+
+
+@case
+def b10_all_ranks_skip_a_step_that_overflows_on_one():
+    _, keras = load()
+    x, y = rows(12)
+    for policy in ("mixed_float16", "mixed_bfloat16"):
+        keras.mixed_precision.set_global_policy(policy)
+        try:
+            model = dense()
+        finally:
+            keras.mixed_precision.set_global_policy("float32")
+        before = model.get_weights()
+        if policy == "mixed_float16":
+            model.fit(x, np.where(np.arange(12)[:, None] == 11, 3e4, y), shuffle=False, verbose=0)
+            np.testing.assert_equal(model.get_weights(), before)
+            assert float(model.optimizer.dynamic_scale.numpy()) == 2**14
+        model.fit(x, y / 10, epochs=3, verbose=0)
+        assert not np.array_equal(model.get_weights()[0], before[0])
+        assert np.isfinite(model.get_weights()[0]).all()
+        _assert_same_everywhere(model.get_weights())
+
+
+@case
+def b12_pandas_generators_and_pydatasets():
+    import pandas as pd
+
+    _, keras = load()
+    model, (x, y) = tally(23), numbered(0, 23)
+
+    class Batches(keras.utils.Sequence):
+        def __init__(self):
+            super().__init__()
+            self.on_epoch_end()
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            chosen = self.order[8 * index : 8 * index + 8]
+            return x[chosen], y[chosen]
+
+        def on_epoch_end(self):
+            self.order = np.random.default_rng().permutation(23)
+
+    _each_row_once(model, pd.DataFrame(x), pd.Series(y[:, 0]), batch_size=8)
+    _each_row_once(model, Batches())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras's own, on reaching a generator's end.
+        _each_row_once(model, ((x[at : at + 8], y[at : at + 8]) for at in (0, 8, 16)), epochs=1)
+
+
+@case
+def b12_one_tfrecord_file_and_three_of_unequal_length():
+    tf, _ = load()
+    folder, model = _shared_folder(), tally(23)
+    spans = {"all": range(23), "a": range(2), "b": range(2, 9), "c": range(9, 23)}
+    if get_context().is_chief:
+        for name, span in spans.items():
+            with tf.io.TFRecordWriter(f"{folder}/{name}") as writer:
+                for number in span:
+                    writer.write(str(number).encode())
+    get_context().barrier()
+    by_file = tf.data.Options()
+    by_file.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
+    for names, options in ((["all"], None), ("abc", None), ("abc", by_file)):
+        data = tf.data.TFRecordDataset([f"{folder}/{name}" for name in names])
+        data = data.map(lambda text: (tf.strings.to_number(text)[None], tf.zeros(1))).batch(6)
+        _each_row_once(model, data.with_options(options or tf.data.Options()))
+
+
+@case
+def b13_own_datasets_of_unequal_length():
+    tf, _ = load()
+    context = get_context()
+    bounds = np.cumsum([0, 24, *[36] * (context.world_size - 1)])
+    model, mine = tally(bounds[-1]), numbered(*bounds[context.rank : context.rank + 2])
+    off = tf.data.Options()
+    off.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    data = tf.data.Dataset.from_tensor_slices(mine).batch(6)
+    _each_row_once(model, data.with_options(off))
+    _each_row_once(model, data)
+    _each_row_once(model, *mine, batch_size=6)
+    _each_row_once(
+        model, tf.distribute.get_strategy().distribute_datasets_from_function(lambda _: data)
+    )
+
+
+def _written_once(*, on_all_ranks):
+    tf, keras = load()
+    folder, model = _shared_folder(), dense()
+    writes = on_all_ranks or get_context().is_chief
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(f"{folder}/epoch-{{epoch}}.keras"),
+        keras.callbacks.CSVLogger(f"{folder}/log.csv"),
+        keras.callbacks.TensorBoard(f"{folder}/board", histogram_freq=1),
+    ]
+    result = fitted(model, *rows(20), epochs=3, callbacks=callbacks if writes else None)
+    if writes:
+        model.save(f"{folder}/final.keras")
+    get_context().barrier()
+    saved = ["epoch-1.keras", "epoch-2.keras", "epoch-3.keras", "final.keras"]
+    assert sorted(os.listdir(folder)) == ["board", *saved, "log.csv"]
+    with open(f"{folder}/log.csv") as file:
+        logged = [float(row["loss"]) for row in csv.DictReader(file)]
+    np.testing.assert_allclose(logged, result["history"]["loss"], rtol=1e-6)
+    (events,) = tf.io.gfile.glob(f"{folder}/board/train/events*")
+    steps = [
+        event.step
+        for event in tf.compat.v1.train.summary_iterator(events)
+        if any(value.tag == "epoch_loss" for value in event.summary.value)
+    ]
+    assert steps == [0, 1, 2]
+    for name in saved[2:]:
+        loaded = keras.models.load_model(f"{folder}/{name}")
+        np.testing.assert_equal(loaded.get_weights(), result["weights"])
+
+
+CASES["b14_all_ranks_write_to_one_path"] = lambda: _written_once(on_all_ranks=True)
+CASES["b14_only_rank_0_writes"] = lambda: _written_once(on_all_ranks=False)
+
+
+@case
+def b15_one_rank_stops_all_at_the_same_step():
+    _, keras = load()
+    context, model = get_context(), dense()
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = batch == 2
+
+    last = context.rank == context.world_size - 1
+    model.fit(*rows(40), batch_size=4, epochs=3, verbose=0, callbacks=[Stop()] if last else [])
+    assert int(model.optimizer.iterations.numpy()) == 3
+    x, y = rows(40)
+    y[19] = np.nan
+    guard = [keras.callbacks.TerminateOnNaN()]
+    model.fit(x, y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=guard)
+    assert int(model.optimizer.iterations.numpy()) == 3 + 5
+
+
+@case
+def weights_that_only_rank_0_loaded_reach_the_others():
+    model = tally(8)
+    if get_context().is_chief:
+        model.set_weights([np.full(8, 5.0)])
+    model.fit(*numbered(0, 8), verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], 6, atol=1e-5)
+
+
+@case
+def a_small_model_takes_one_collective_a_step_and_sparse_gradients_stay_sparse():
+    _, keras = load()
+
+    def collectives(model, x):
+        model.fit(x, np.zeros((12, 1)), verbose=0)
+        graph = model.train_function.graph
+        return [op for op in graph.get_operations() if op.type.startswith("CollectiveRe")], graph
+
+    local = len(load()[0].distribute.get_strategy().extended.worker_devices)
+    found, _ = collectives(dense(middle=[keras.layers.BatchNormalization()]), rows(12)[0])
+    assert len(found) == local
+    layers = [keras.layers.Embedding(100_000, 4), keras.layers.Flatten(), keras.layers.Dense(1)]
+    table = keras.Sequential([keras.Input((2,), dtype="int32"), *layers])
+    table.compile("sgd", "mse")
+    found, graph = collectives(table, np.arange(24).reshape(12, 2))
+    assert [op.inputs[0].shape.num_elements() for op in found] == [9] * local
+    assert any(op.type.startswith("CollectiveGather") for op in graph.get_operations())

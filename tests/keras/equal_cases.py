@@ -1,0 +1,301 @@
+"""Plain Keras programs whose result must not depend on how many workers run them."""
+
+import functools
+
+import numpy as np
+
+from tests.keras.toys import dense, fitted, load, rows, weights_for
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def b1_fit_evaluate_predict():
+    _, keras = load()
+    (x, y), held_out = rows(64), rows(21, seed=1)
+    model = dense(keras.optimizers.Adam(0.05))
+    return {
+        **fitted(model, x, y, batch_size=16, validation_data=held_out),
+        "evaluate": model.evaluate(*held_out, batch_size=5, verbose=0),
+        "as dict": model.evaluate(*held_out, return_dict=True, verbose=0),
+        "predict": model.predict(held_out[0], batch_size=4, verbose=0),
+    }
+
+
+@case
+def b1_on_batch():
+    x, y = rows(7)
+    model = dense()
+    return {
+        "train": [model.train_on_batch(x, y), model.train_on_batch(x[:1], y[:1])],
+        "test": model.test_on_batch(x, y, return_dict=True),
+        "predict": model.predict_on_batch(x),
+        "weights": model.get_weights(),
+    }
+
+
+@case
+def b1_batch_callbacks_get_global_logs():
+    _, keras = load()
+    seen = []
+
+    class Listener(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            seen.append([batch, float(logs["loss"]), float(logs["mae"])])
+
+    result = fitted(dense(), *rows(35), batch_size=8, validation_split=0.2, callbacks=[Listener()])
+    return {**result, "seen": sorted(seen)}
+
+
+@case
+def b2_short_last_batches():
+    model = dense()
+    sizes = ((35, 32), (33, 32), (23, 7))
+    return [fitted(model, *rows(count), batch_size=size) for count, size in sizes]
+
+
+@case
+def b2_short_last_batch_of_a_dataset():
+    tf, _ = load()
+    return fitted(dense(), tf.data.Dataset.from_tensor_slices(rows(33)).batch(32))
+
+
+def _optimized(name, **options):
+    _, keras = load()
+    return fitted(dense(getattr(keras.optimizers, name)(0.1, **options)), *rows(35), batch_size=16)
+
+
+for _name, _kind, _options in [
+    ("b3_clipnorm", "SGD", {"clipnorm": 0.1}),
+    ("b3_global_clipnorm", "SGD", {"global_clipnorm": 0.1}),
+    ("b3_clipvalue", "SGD", {"clipvalue": 0.05}),
+    ("b4_gradient_accumulation", "Adam", {"gradient_accumulation_steps": 2}),
+    ("b9_weight_decay_and_ema", "AdamW", {"weight_decay": 0.1, "use_ema": True}),
+]:
+    CASES[_name] = functools.partial(_optimized, _kind, **_options)
+
+
+@case
+def b4_steps_per_execution():
+    return fitted(dense(steps_per_execution=4), *rows(45), batch_size=8)
+
+
+@case
+def b6_synchronized_batch_normalization():
+    _, keras = load()
+    model = dense(middle=[keras.layers.BatchNormalization(synchronized=True, momentum=0.5)])
+    return fitted(model, *rows(35), batch_size=16, validation_data=rows(9, seed=1))
+
+
+@case
+def b8_sample_weight_and_regularizers():
+    _, keras = load()
+    l2 = keras.regularizers.L2(0.1)
+    middle = [keras.layers.Dense(3, kernel_regularizer=l2, activity_regularizer=l2)]
+    model = dense(middle=middle, weighted_metrics=["mse"])
+    return fitted(model, *rows(33), sample_weight=weights_for(33), batch_size=16)
+
+
+@case
+def b8_other_reductions():
+    _, keras = load()
+    return [
+        fitted(
+            dense(keras.optimizers.SGD(0.01), loss=keras.losses.MeanSquaredError(reduction=how)),
+            *rows(33),
+            sample_weight=weights_for(33),
+            batch_size=16,
+        )
+        for how in ("sum", "mean_with_sample_weight")
+    ]
+
+
+@case
+def b8_class_weight_auc_and_precision():
+    _, keras = load()
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, activation="sigmoid")])
+    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision"), "accuracy"]
+    model.compile(keras.optimizers.SGD(0.1), "binary_crossentropy", metrics=metrics)
+    return fitted(model, *rows(33, classes=2), batch_size=16, class_weight={0: 0.3, 1: 2.0})
+
+
+@case
+def b8_masks():
+    _, keras = load()
+    random = np.random.default_rng(0)
+    words = random.integers(1, 9, (17, 6)) * (np.arange(6) < random.integers(1, 7, (17, 1)))
+    embedding = keras.layers.Embedding(9, 3, mask_zero=True)
+    model = keras.Sequential([keras.Input((6,)), embedding, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), "mse", metrics=["mae"])
+    return fitted(model, words, random.normal(size=(17, 6, 1)), batch_size=8)
+
+
+@case
+def b8_several_inputs_and_outputs():
+    _, keras = load()
+    (x, y), (other, label) = rows(33), rows(33, seed=1, classes=3)
+    inputs = {name: keras.Input((4,), name=name) for name in ("a", "b")}
+    joined = keras.layers.Concatenate()(list(inputs.values()))
+    outputs = {
+        "size": keras.layers.Dense(1, name="size")(joined),
+        "kind": keras.layers.Dense(3, activation="softmax", name="kind")(joined),
+    }
+    model = keras.Model(inputs, outputs)
+    model.compile(
+        keras.optimizers.SGD(0.1),
+        {"size": "mse", "kind": "sparse_categorical_crossentropy"},
+        loss_weights={"size": 0.3, "kind": 2.0},
+        metrics={"kind": ["accuracy"]},
+    )
+    return fitted(model, {"a": x, "b": other}, {"size": y, "kind": label}, batch_size=16)
+
+
+@case
+def b9_embedding_frozen_unused_and_schedule():
+    tf, keras = load()
+
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.table = keras.layers.Embedding(20, 3)
+            self.frozen = keras.layers.Dense(3, trainable=False)
+            self.head = keras.layers.Dense(1)
+            self.unused = self.add_weight(name="unused", shape=(2,), initializer="ones")
+
+        def call(self, words):
+            return self.head(self.frozen(tf.reduce_mean(self.table(words), axis=1)))
+
+    model = Model()
+    rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
+    model.compile(keras.optimizers.Adam(rate, global_clipnorm=0.5), "mse")
+    words = np.random.default_rng(0).integers(20, size=(33, 4))
+    return fitted(model, words, rows(33)[1], batch_size=16)
+
+
+@case
+def b9_learning_rate_callbacks():
+    _, keras = load()
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)
+    return fitted(dense(), *rows(20), batch_size=8, epochs=3, callbacks=[halve])
+
+
+@case
+def b11_constant_loss_over_300_steps():
+    _, keras = load()
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mse", metrics=["mae"])
+    result = fitted(model, np.zeros((1200, 1)), np.full((1200, 1), 2.0), batch_size=4, epochs=1)
+    np.testing.assert_allclose(result["history"]["loss"], [4.0], atol=1e-5)
+    return result
+
+
+@case
+def b12_steps_per_epoch_on_a_repeating_dataset():
+    tf, _ = load()
+    data = tf.data.Dataset.from_tensor_slices(rows(33)).shuffle(33, seed=1).repeat().batch(7)
+    return fitted(dense(), data, steps_per_epoch=3, epochs=3)
+
+
+@case
+def b15_early_stopping():
+    _, keras = load()
+    stop = keras.callbacks.EarlyStopping(min_delta=10, patience=2, restore_best_weights=True)
+    result = fitted(dense(), *rows(20), epochs=9, validation_data=rows(5, seed=1), callbacks=[stop])
+    assert len(result["history"]["loss"]) == 3
+    return result
+
+
+@case
+def b16_overridden_train_step():
+    tf, keras = load()
+
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            x, y = data
+            with tf.GradientTape() as tape:
+                predicted = self(x, training=True)
+                loss = self.compute_loss(y=y, y_pred=predicted)
+            gradients = tape.gradient(loss, self.trainable_variables)
+            self.optimizer.apply_gradients(zip(gradients, self.trainable_variables, strict=True))
+            for metric in self.metrics:
+                if metric.name == "loss":
+                    metric.update_state(loss)
+                else:
+                    metric.update_state(y, predicted)
+            return {metric.name: metric.result() for metric in self.metrics}
+
+    model = Model([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.1, clipnorm=0.5), "mse", metrics=["mae"])
+    return fitted(model, *rows(33), batch_size=16)
+
+
+@case
+def b16_overridden_compute_loss():
+    tf, keras = load()
+
+    class Model(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return tf.reduce_mean(tf.abs(y - y_pred)) + tf.add_n(self.losses)
+
+    layer = keras.layers.Dense(1, kernel_regularizer="l2")
+    model = Model([keras.Input((4,)), layer])
+    model.compile(keras.optimizers.SGD(0.1))
+    return fitted(model, *rows(33), batch_size=16)
+
+
+@case
+def b16_custom_loop():
+    tf, keras = load()
+    strategy, model = tf.distribute.get_strategy(), dense()
+    optimizer, metric = keras.optimizers.Adam(0.05, clipnorm=0.1), keras.metrics.MeanSquaredError()
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            predicted = model(x, training=True)
+            each = keras.losses.MeanSquaredError(reduction="none")(y, predicted)
+            loss = tf.nn.compute_average_loss(each, global_batch_size=12)
+        gradients = tape.gradient(loss, model.trainable_variables)
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        metric.update_state(y, predicted)
+        return loss
+
+    run = tf.function(lambda batch: strategy.reduce("SUM", strategy.run(step, batch), axis=None))
+    data = strategy.experimental_distribute_dataset(
+        tf.data.Dataset.from_tensor_slices(rows(36)).batch(12)
+    )
+    losses = [float(run(batch)) for batch in data]
+    return {"losses": losses, "metric": float(metric.result()), "weights": model.get_weights()}
+
+
+@case
+def long_fit_that_xla_compiles():
+    _, keras = load()
+    model = dense(keras.optimizers.SGD(0.01, momentum=0.5, clipnorm=1.0))
+    return fitted(model, *rows(801), batch_size=8)
+
+
+@case
+def jit_compile_and_run_eagerly():
+    return [
+        fitted(dense(**{option: True}), *rows(9), batch_size=8)
+        for option in ("jit_compile", "run_eagerly")
+    ]
+
+
+def _drawn(seed):
+    _, keras = load()
+    random = np.random.default_rng(seed)
+    count, size = int(random.integers(1, 60)), int(random.integers(1, 20))
+    name = ["SGD", "Adam", "RMSprop", "Adagrad", "Nadam", "Adamax"][seed % 6]
+    weights = weights_for(count) * (random.random(count) > 0.2) if random.random() < 0.6 else None
+    model = dense(getattr(keras.optimizers, name)(0.01))
+    return fitted(model, *rows(count, seed), sample_weight=weights, batch_size=size)
+
+
+for _seed in range(6):
+    CASES[f"property_seed_{_seed}"] = functools.partial(_drawn, _seed)

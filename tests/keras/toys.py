@@ -1,0 +1,101 @@
+"""Small seeded models and data, under whichever Keras `tf.keras` is."""
+
+import numpy as np
+
+
+def load():
+    import tensorflow as tf
+
+    return tf, tf.keras
+
+
+def rows(count, seed=0, classes=None):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(count, 4)).astype("float32")
+    if classes:
+        return x, random.integers(classes, size=count)
+    return x, random.normal(size=(count, 1)).astype("float32")
+
+
+def weights_for(count):
+    return np.random.default_rng(5).uniform(0, 3, count).astype("float32")
+
+
+def dense(optimizer=None, *, middle=(), units=1, loss="mse", metrics=("mae",), **options):
+    _, keras = load()
+    layers = keras.layers
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(5, activation="tanh"), *middle, layers.Dense(units)]
+    )
+    model.compile(optimizer or keras.optimizers.SGD(0.1), loss, metrics=list(metrics), **options)
+    return model
+
+
+def fitted(model, *data, **options):
+    history = model.fit(*data, **{"epochs": 2, "shuffle": False, "verbose": 0, **options})
+    return {"weights": model.get_weights(), "history": history.history}
+
+
+def tally(count):
+    """A model whose weight `i` counts how often training saw the row numbered `i`."""
+    tf, keras = load()
+
+    class Tally(keras.layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight(name="seen", shape=(count,), initializer="zeros")
+
+        def call(self, numbers):
+            hot = tf.one_hot(tf.cast(numbers[:, 0], "int32"), count)
+            return tf.reduce_sum(hot * self.seen, axis=1, keepdims=True)
+
+    class Negated(keras.losses.Loss):
+        def call(self, target, output):
+            return -output[:, 0]
+
+    model = keras.Sequential([keras.Input((1,)), Tally()])
+    model.compile(keras.optimizers.SGD(1.0), Negated(reduction="sum"))
+    return model
+
+
+def numbered(start, stop):
+    x = np.arange(start, stop, dtype="float32")[:, None]
+    return x, np.zeros_like(x)
+
+
+def run_cases(cases, replicas=1):
+    """Each case's value on every rank, or the traceback of what it raised."""
+    import contextlib
+    import traceback
+
+    from spark_tf_runner import get_context
+
+    _, keras = load()
+    results = {}
+    with two_replicas().scope() if replicas == 2 else contextlib.nullcontext():
+        for name, case in cases.items():
+            keras.utils.set_random_seed(1)
+            try:
+                value = case()
+            except Exception:
+                value = traceback.format_exc()
+                print(name, value)
+            results[name] = get_context().all_gather(value)
+    return results
+
+
+def two_replicas():
+    """A strategy with two logical CPUs a worker, standing in for two GPUs."""
+    from tensorflow.python.distribute import collective_all_reduce_strategy
+
+    tf, _ = load()
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+    def local_devices(self, resolver, worker):
+        return tuple(f"{worker}/device:CPU:{index}" for index in range(2)), "CPU"
+
+    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+    extended._initialize_local_devices = local_devices
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    assert len(strategy.extended.worker_devices) == 2
+    return strategy
