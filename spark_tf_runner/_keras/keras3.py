@@ -185,6 +185,8 @@ class Keras3(Flavor):
         patches.wrap(saving_lib, "save_weights_only", saving.whole_file)
         patches.wrap(legacy_h5_format, "save_model_to_hdf5", saving.whole_file)
         patches.wrap(saving_lib, "_save_model_to_fileobj", saving.without_peers)
+        for name in ("export", "load_weights"):
+            patches.wrap(keras.Model, name, saving.without_peers)
 
     def prepare_step(self, model: Any, patches: Patches) -> None:
         for layer in model._flatten_layers():

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from spark_tf_runner._keras import variables
+from spark_tf_runner._keras import strategies, variables
 
 
 def without_peers(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with variables.local_reads():
+    # Saving creates variables of its own, and in a scope that waits for the other ranks.
+    with strategies.no_strategy(), variables.local_reads():
         return original(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ import os
 import pickle
 import subprocess
 import sys
-from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -82,11 +81,12 @@ def launch(wanted, reference, spark):
             pytest.skip("tf-keras is not installed")
         if layout not in done:
             done[layout] = None
-            runner = MirroredStrategyRunner(**LAYOUTS[layout][0], stall_timeout=90, logs="all")
+            runner = MirroredStrategyRunner(**LAYOUTS[layout][0], stall_timeout=45, logs="all")
             cases = {name: EVERYTHING[name] for name in wanted[layout]}
             replicas = 2 if "replicas" in layout else 1
             done[layout] = runner.run(run_cases, cases=cases, replicas=replicas), runner.last_run
-        assert done[layout], f"The launch failed, with Keras {version('keras')}; see above."
+        if done[layout] is None:
+            pytest.fail("The launch failed; see this layout's first test.", pytrace=False)
         return done[layout]
 
     return get
