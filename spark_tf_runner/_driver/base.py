@@ -11,6 +11,7 @@ from spark_tf_runner._core import packing
 from spark_tf_runner._core.log import log
 from spark_tf_runner._core.options import Options
 from spark_tf_runner._core.spec import Parcel, Program, Spec
+from spark_tf_runner._data import dealing
 from spark_tf_runner._driver import run
 from spark_tf_runner._driver.record import RunRecord
 from spark_tf_runner._launch import choice, spark_private
@@ -33,6 +34,10 @@ def split_keywords(
         for name, value in kwargs.items()
         if packing.spark_class(value) == "DataFrame" and hasattr(type(value), "sparkSession")
     }
+    for name, frame in frames.items():
+        dealing.check_columns(name, frame)
+        if frame.isStreaming:
+            raise ConfigError(f"{name} is a streaming DataFrame. Call run() from foreachBatch.")
     return frames, {name: value for name, value in kwargs.items() if name not in frames}
 
 

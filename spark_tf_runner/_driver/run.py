@@ -108,6 +108,8 @@ def execute(
                 raise causes.to_error(OUT_OF_TIME, {}, {}, "")
             if spec.frames:
                 observer.phase(record.PREPARING)
+                if not launcher.fetch_rows(deadline, cancel):
+                    raise causes.to_error(OUT_OF_TIME, {}, {}, "")
             left = None if deadline is None else deadline - time.monotonic()
             spec = replace(spec, token=secrets.token_hex(32), seconds_left=left)
             with contextlib.closing(Attempt(spec, launcher, observer)) as attempt:

@@ -34,8 +34,8 @@ def _package_of(value: Any) -> str | None:
 
 class _Pickler(SourcePickler):
     def reducer_override(self, obj: Any) -> Any:
-        if package := _package_of(obj):
-            return _reduce_model(obj, package)
+        if _package_of(obj):
+            return reduce_model(obj)
         keras = sys.modules.get("keras")
         if isinstance(obj, values.DistributedVariable):
             return tf.Variable, (obj.numpy(), obj.trainable)
@@ -44,8 +44,10 @@ class _Pickler(SourcePickler):
         return super().reducer_override(obj)
 
 
-def _reduce_model(model: Any, package: str) -> Any:
+def reduce_model(model: Any) -> Any:
     """An archive names the user's classes and functions but does not hold them; this adds them."""
+    package = _package_of(model)
+    assert package is not None
     custom: dict[str, Any] = {}
 
     def note(original: Callable[[Any], str], obj: Any) -> str:
@@ -60,6 +62,14 @@ def _reduce_model(model: Any, package: str) -> Any:
     if package == "keras":
         load = sys.modules["keras"].Model._unpickle_model
     return rebuild_keras_object, (package, custom, load, arguments)
+
+
+def symbolic_outputs(model: Any) -> Any:
+    """A functional or sequential model's outputs, nested as it returns them; else None."""
+    if not getattr(model, "outputs", None):
+        return None
+    functional = getattr(model, "_functional", model)
+    return getattr(functional, "_outputs_struct", getattr(functional, "_nested_outputs", None))
 
 
 def dump(result: Any, file: IO[bytes]) -> None:

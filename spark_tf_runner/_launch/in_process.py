@@ -92,6 +92,7 @@ def run(
             from spark_tf_runner._data import shard, spool
 
             observer.phase(record.PREPARING)
+            launcher.fetch_rows(None, threading.Event())
             summary = spool.write(files.spool, spec.frames, launcher.batches(0))
             kwargs = {**kwargs, **shard.open_shards(files.spool, [summary], 0)}
         observer.phase(record.STARTING)

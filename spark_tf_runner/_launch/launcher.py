@@ -23,6 +23,11 @@ class Plan:
     gpus: list[int]
     task_gpus: int = 0
 
+    @property
+    def holders(self) -> int:
+        """How many ranks run the function, and so get rows. They are the first."""
+        return 1 if self.roles[0] == "chief" else len(self.roles)
+
     def describe(self) -> str:
         count = len(self.roles)
         tasks = f"{count} process{'es' * (count != 1)}"
@@ -75,6 +80,10 @@ class Launcher(contextlib.ExitStack, abc.ABC):
 
     def wait_for_slots(self, deadline: float | None, cancel: threading.Event) -> bool:
         """False if the run's own deadline came first."""
+        return True
+
+    def fetch_rows(self, deadline: float | None, cancel: threading.Event) -> bool:
+        """Where the supervisors do not get them from Spark. False if the deadline came first."""
         return True
 
     def why_no_slots(self) -> str:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from spark_tf_runner._core import net
@@ -15,11 +19,14 @@ from spark_tf_runner._core.log import log
 from spark_tf_runner._core.options import Options
 from spark_tf_runner._core.slots import choose_gpus
 from spark_tf_runner._core.spec import Cause, Failure, Parcel, Spec
+from spark_tf_runner._data import dealing
 from spark_tf_runner._launch import spark_private
 from spark_tf_runner._launch.launcher import Demand, Job, Launcher
+from spark_tf_runner._launch.spark_job import SparkJob
+from spark_tf_runner._supervisor.process import Workspace
 from spark_tf_runner._supervisor.seat import Seat, usable_cpus
 from spark_tf_runner._supervisor.supervisor import supervise
-from spark_tf_runner.errors import ConfigError
+from spark_tf_runner.errors import ConfigError, TrainingError
 
 
 def _machine_gpus() -> list[str]:
@@ -67,17 +74,35 @@ class LocalLauncher(Launcher):
         self.frames = frames
         free = iter(gpus)
         self.gpus = [[next(free) for _ in range(count)] for count in self.plan.gpus]
-        self._dealt: list[Any] | None = None
+        self._spark = spark
+        self._dealt: Path | None = None
+
+    def fetch_rows(self, deadline: float | None, cancel: threading.Event) -> bool:
+        if self._dealt is not None:
+            return True
+        workspace = self.enter_context(contextlib.closing(Workspace()))
+        path, plan = workspace.path / "rows", self.plan
+
+        def fetch() -> list[bytes]:
+            dealing.deal_to_file(self._spark, self.frames, len(plan.roles), plan.holders, path)
+            return []
+
+        job = SparkJob(self._spark, fetch, granted=True)
+        try:
+            with spark_private.interrupt_cancels_nothing():
+                while not job.ended.wait(0.02):
+                    if cancel.is_set() or time.monotonic() > (deadline or math.inf):
+                        return False
+        finally:
+            job.cancel()
+        if job.failure is not None:
+            kind = ConfigError if job.failure.cause == Cause.CONFIG else TrainingError
+            raise kind(job.failure.message)
+        self._dealt = path
+        return True
 
     def batches(self, rank: int) -> Iterable[Any]:
-        if not self.frames:
-            return ()
-        if self._dealt is None:
-            from spark_tf_runner._data.dealing import deal_locally
-
-            self._dealt = deal_locally(self.frames, len(self.plan.roles), self)
-        batches: Iterable[Any] = self._dealt[rank]
-        return batches
+        return () if self._dealt is None else dealing.read_hand(self._dealt, rank)
 
     def start(self, spec: Spec, parcel: Parcel) -> Job:
         size = len(spec.roles)

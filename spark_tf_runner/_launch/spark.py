@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,8 +12,10 @@ from spark_tf_runner._core import net
 from spark_tf_runner._core.log import log
 from spark_tf_runner._core.options import Options
 from spark_tf_runner._core.spec import Cause, Parcel, Spec
+from spark_tf_runner._data import dealing
 from spark_tf_runner._launch import spark_checks, spark_private
 from spark_tf_runner._launch.launcher import Demand, Job, Launcher
+from spark_tf_runner._launch.spark_job import SparkJob
 from spark_tf_runner._launch.spark_task import make_task
 from spark_tf_runner.errors import ConfigError, TrainingError
 
@@ -36,62 +36,6 @@ def settings_of(spark: Any) -> spark_checks.Settings:
         return None if value is None else str(value)
 
     return get
-
-
-class _SparkJob(Job):
-    """Runs `collect` in a thread, under a tag that only this job has."""
-
-    def __init__(self, spark: Any, collect: Callable[[], list[bytes]], *, granted: bool) -> None:
-        super().__init__()
-        self._spark = spark
-        self._connect = spark_private.is_connect(spark)
-        self._tag = f"spark-tf-runner-{secrets.token_hex(8)}"
-        self._granted = granted
-        self._asked = time.monotonic()
-        if self._connect:
-            thread = threading.Thread(target=self._run, args=(collect, spark.getTags()))
-        else:
-            from pyspark import InheritableThread
-
-            # So the caller's job group and scheduler pool hold for this job too.
-            thread = InheritableThread(target=self._run, args=(collect, ()))
-        thread.daemon = True
-        thread.start()
-
-    def _run(self, collect: Callable[[], list[bytes]], inherited_tags: Iterable[str]) -> None:
-        try:
-            tag = self._spark.addTag if self._connect else self._spark.sparkContext.addJobTag
-            for each in (*inherited_tags, self._tag):
-                tag(each)
-            self.frames = collect()
-        except Exception as error:
-            self.failure = spark_checks.explain(error)
-        finally:
-            self.ended.set()
-
-    def is_granted(self) -> bool:
-        if not self._granted and not self._connect and time.monotonic() > self._asked + 0.5:
-            self._asked = time.monotonic()
-            self._granted = self.is_running()
-        return self._granted
-
-    def is_running(self) -> bool:
-        if not self._connect:
-            with contextlib.suppress(Exception):
-                return spark_private.has_running_tasks(self._spark.sparkContext, self._tag)
-        return True
-
-    def cancel(self) -> None:
-        # Again and again, since a job that is still being submitted has nothing to cancel yet.
-        for _ in range(10):
-            if self.ended.is_set():
-                return
-            with contextlib.suppress(Exception):
-                if self._connect:
-                    self._spark.interruptTag(self._tag)
-                else:
-                    self._spark.sparkContext.cancelJobsWithTag(self._tag)
-            self.ended.wait(0.5)
 
 
 class SparkLauncher(Launcher):
@@ -160,7 +104,7 @@ class SparkLauncher(Launcher):
         def nothing(batches: Iterable[Any]) -> Iterator[Any]:
             return iter(())
 
-        job = _SparkJob(self._spark, self._collector(nothing, {}), granted=True)
+        job = SparkJob(self._spark, self._collector(nothing, {}), granted=True)
         born = time.monotonic()
         try:
             while not job.ended.wait(0.01):
@@ -188,9 +132,7 @@ class SparkLauncher(Launcher):
     def _collector(self, task: Any, frames: Mapping[str, Any]) -> Callable[[], list[bytes]]:
         spark, tasks = self._spark, self._tasks
         if frames:
-            from spark_tf_runner._data.dealing import deal
-
-            rows = deal(spark, frames, tasks)
+            rows = dealing.deal(spark, frames, tasks, self.plan.holders)
         elif self._connect:
             rows = spark.range(0, tasks, 1, tasks)
         else:  # An RDD starts seconds sooner than a session's first query, and needs no Arrow.
@@ -204,4 +146,4 @@ class SparkLauncher(Launcher):
     def start(self, spec: Spec, parcel: Parcel) -> Job:
         arrow = self._connect or bool(self.frames)
         task = make_task(spec, parcel, self._driver_host, arrow=arrow)
-        return _SparkJob(self._spark, self._collector(task, self.frames), granted=arrow)
+        return SparkJob(self._spark, self._collector(task, self.frames), granted=arrow)

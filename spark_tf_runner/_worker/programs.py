@@ -47,7 +47,8 @@ def _load_call(job: Assignment) -> tuple[Callable[..., Any], dict[str, Any]]:
     if job.spec.frames:
         from spark_tf_runner._data.shard import open_shards
 
-        summaries = [rank["frames"] for rank in job.ranks]
+        holders = job.ranks if job.peers is not None else job.ranks[:1]
+        summaries = [rank["frames"] for rank in holders]
         kwargs.update(open_shards(job.files.spool, summaries, job.rank))
     return function, kwargs
 

@@ -1,0 +1,69 @@
+"""A Spark job that can be watched and cancelled without touching the application's others."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from spark_tf_runner._launch import spark_checks, spark_private
+from spark_tf_runner._launch.launcher import Job
+
+
+class SparkJob(Job):
+    """Runs `collect` in a thread, under a tag that only this job has."""
+
+    def __init__(self, spark: Any, collect: Callable[[], list[bytes]], *, granted: bool) -> None:
+        super().__init__()
+        self._spark = spark
+        self._connect = spark_private.is_connect(spark)
+        self._tag = f"spark-tf-runner-{secrets.token_hex(8)}"
+        self._granted = granted
+        self._asked = time.monotonic()
+        if self._connect:
+            thread = threading.Thread(target=self._run, args=(collect, spark.getTags()))
+        else:
+            from pyspark import InheritableThread
+
+            # So the caller's job group and scheduler pool hold for this job too.
+            thread = InheritableThread(target=self._run, args=(collect, ()))
+        thread.daemon = True
+        thread.start()
+
+    def _run(self, collect: Callable[[], list[bytes]], inherited_tags: Iterable[str]) -> None:
+        try:
+            tag = self._spark.addTag if self._connect else self._spark.sparkContext.addJobTag
+            for each in (*inherited_tags, self._tag):
+                tag(each)
+            self.frames = collect()
+        except Exception as error:
+            self.failure = spark_checks.explain(error)
+        finally:
+            self.ended.set()
+
+    def is_granted(self) -> bool:
+        if not self._granted and not self._connect and time.monotonic() > self._asked + 0.5:
+            self._asked = time.monotonic()
+            self._granted = self.is_running()
+        return self._granted
+
+    def is_running(self) -> bool:
+        if not self._connect:
+            with contextlib.suppress(Exception):
+                return spark_private.has_running_tasks(self._spark.sparkContext, self._tag)
+        return True
+
+    def cancel(self) -> None:
+        # Again and again, since a job that is still being submitted has nothing to cancel yet.
+        for _ in range(10):
+            if self.ended.is_set():
+                return
+            with contextlib.suppress(Exception):
+                if self._connect:
+                    self._spark.interruptTag(self._tag)
+                else:
+                    self._spark.sparkContext.cancelJobsWithTag(self._tag)
+            self.ended.wait(0.5)
