@@ -62,19 +62,7 @@ class MirroredStrategyRunner(BaseRunner):
         logs: Literal["chief", "all", "none"] = "chief",
     ) -> None:
         demand = Demand(whole_number("num_slots", num_slots, 1))
-        options = Options(
-            local_mode=local_mode,
-            use_gpu=use_gpu,
-            gpu_resource_name=gpu_resource_name,
-            env={} if env is None else env,
-            storage_path=storage_path,
-            start_timeout=start_timeout,
-            timeout=timeout,
-            stall_timeout=stall_timeout,
-            max_restarts=max_restarts,
-            logs=logs,
-        )
-        super().__init__(demand, options, spark)
+        super().__init__(demand, Options.among(locals()), spark)
         self._program = Program.PLAIN if use_custom_strategy else Program.MIRRORED
 
     def run(self, train_fn: Callable[..., _Result], **kwargs: Any) -> _Result:

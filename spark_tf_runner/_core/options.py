@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from spark_tf_runner.errors import ConfigError
@@ -70,6 +70,13 @@ class Options:
     max_restarts: int = 0
     logs: str = "chief"
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Options:
+        """From those of a function's arguments that are options."""
+        return cls(
+            **{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        )
+
     def __post_init__(self) -> None:
         self.local_mode = _flag("local_mode", self.local_mode)
         if self.use_gpu is not None:
@@ -78,7 +85,7 @@ class Options:
             raise ConfigError(
                 f"gpu_resource_name must be a name such as 'gpu'; got {self.gpu_resource_name!r}."
             )
-        self.env = _environment(self.env)
+        self.env = _environment({} if self.env is None else self.env)
         if self.storage_path is not None:
             self.storage_path = _folder(self.storage_path)
         self.start_timeout = seconds("start_timeout", self.start_timeout)

@@ -25,7 +25,7 @@ def tf_config(roles: Sequence[str], addresses: Sequence[str], rank: int) -> dict
 
 def place(config: Mapping[str, Any]) -> tuple[int, int, str]:
     """The rank, world size and role that a TF_CONFIG object stands for."""
-    if not config:
+    if "cluster" not in config:
         return 0, 1, "worker"
     role, index = config["task"]["type"], config["task"]["index"]
     sizes = {name: len(config["cluster"].get(name, ())) for name in _ORDER}

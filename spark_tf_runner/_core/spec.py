@@ -6,6 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+EVALUATOR = "<evaluator>"  # It travels among the function's keywords.
+
 
 class Program(str, enum.Enum):
     """What the workers run."""

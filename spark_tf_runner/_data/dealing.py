@@ -99,11 +99,15 @@ def fetch(frame: Any) -> Iterator[Any]:
         yield from pa.ipc.open_stream(bytes(row.batch))
 
 
-def deal_to_file(spark: Any, frames: Mapping[str, Any], tasks: int, holders: int, path: Path) -> None:
+def deal_to_file(
+    spark: Any, frames: Mapping[str, Any], tasks: int, holders: int, path: Path
+) -> None:
     """For local mode: the same deal, for `read_hand` to pick from."""
     import pyarrow as pa
 
-    batches = fetch(_together(spark, frames, tasks).selectExpr("*", _rank(tasks, holders) + " AS r"))
+    batches = fetch(
+        _together(spark, frames, tasks).selectExpr("*", _rank(tasks, holders) + " AS r")
+    )
     first = next(batches)
     with pa.ipc.new_stream(str(path), first.schema) as writer:
         for batch in itertools.chain([first], batches):

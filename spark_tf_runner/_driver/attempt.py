@@ -158,6 +158,7 @@ class Attempt:
         kind, body = message.kind, message.body
         if kind == "hello":
             self.hosts[rank] = body["host"]
+            self._observer.run._reached_driver.add(rank)
             if self._own_failure is not None:
                 self._channels[rank].tell("stop", failure=asdict(self._own_failure))
         elif kind == "met":

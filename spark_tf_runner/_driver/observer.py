@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+from spark_tf_runner._core import roles
 from spark_tf_runner._core.log import log
-from spark_tf_runner._core.spec import Spec
+from spark_tf_runner._core.spec import Program, Spec
 from spark_tf_runner._driver import record
 from spark_tf_runner._driver.display import Display, format_metrics
 from spark_tf_runner._driver.tracking import Tracker
@@ -46,6 +48,8 @@ class Observer:
 
     def _label(self, rank: int) -> str:
         role = self._spec.roles[rank]
+        if self._spec.given_config is not None:
+            rank, _, role = roles.place(json.loads(self._spec.given_config))
         return f"rank {rank}" if role == "worker" else f"rank {rank} {role}"
 
     def event(self, rank: int, event: dict[str, Any]) -> None:
@@ -65,7 +69,7 @@ class Observer:
     def _on_started(self, rank: int, event: dict[str, Any]) -> None:
         self.started[rank] = self.run._placement[rank] = event
         if len(self.started) == len(self._spec.roles) and self.run._phase != record.FINISHING:
-            self.phase(record.TRAINING)
+            self.phase(record.SERVING if self._spec.program == Program.SERVERS else record.TRAINING)
 
     def _on_progress(self, rank: int, event: dict[str, Any]) -> None:
         self.display.progress(event)

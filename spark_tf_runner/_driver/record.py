@@ -10,7 +10,7 @@ from spark_tf_runner._supervisor.output import Tail
 from spark_tf_runner.errors import ConfigError
 
 WAITING, PREPARING, STARTING = "waiting for slots", "preparing data", "starting"
-TRAINING, FINISHING = "training", "finishing"
+TRAINING, SERVING, FINISHING = "training", "serving", "finishing"
 
 
 class RunRecord:
@@ -28,6 +28,7 @@ class RunRecord:
         self._status = "running"
         self._failures: list[str] = []
         self._hosts: dict[int, str] = {}
+        self._reached_driver: set[int] = set()
         self._placement: dict[int, dict[str, Any]] = {}
         self._pace: dict[int, tuple[float, float]] = {}  # Seconds in steps, and of them waiting.
         self._epochs: dict[tuple[int, int], dict[str, Any]] = {}

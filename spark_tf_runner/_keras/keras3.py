@@ -20,7 +20,7 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 
 from spark_tf_runner._core.patches import Patches
-from spark_tf_runner._keras import batches, exchange, flavor, losses, replica, saving
+from spark_tf_runner._keras import batches, exchange, flavor, losses, replica, saving, strategies
 from spark_tf_runner._keras.flavor import Flavor, Input
 
 _NO_STRATEGY = types.SimpleNamespace(experimental_distribute_dataset=lambda dataset: dataset)
@@ -126,6 +126,8 @@ def _add_metric_variable(original: Callable[..., Any], /, *args: Any, **kwargs: 
             options["synchronization"] = tf.VariableSynchronization.ON_READ
         return create(**options)
 
+    if not strategies.mirrors(tf.distribute.get_strategy()):
+        return original(*args, **kwargs)
     with tf.variable_creator_scope(per_replica):
         return original(*args, **kwargs)
 

@@ -21,6 +21,7 @@ class Session:
     pulse: Pulse
     storage: RunStorage | None = None  # Set if fit should keep state to resume from.
     task_gpus: int = 0
+    tell_supervisor: Callable[[str], None] = field(default=lambda kind: None)
     fits: Iterator[int] = field(default_factory=itertools.count)
     shuffles: Iterator[int] = field(default_factory=itertools.count)
     warned: set[str] = field(default_factory=set)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import context as eager
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
@@ -59,10 +60,13 @@ def team_of(strategy: Any, session: Session) -> Team:
 @contextlib.contextmanager
 def no_strategy() -> Iterator[None]:
     """Step out of the current scope. Mirrored variables then read as their first copy."""
+    graph = tf.compat.v1.get_default_graph()
+    creators, graph._variable_creator_stack = graph._variable_creator_stack, []
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         yield
     finally:
+        graph._variable_creator_stack = creators
         distribute_lib._pop_per_thread_mode()
 
 
@@ -134,7 +138,10 @@ def comes_from_shard(dataset: Any) -> bool:
 
 def install(session: Session, patches: Patches) -> None:
     def construct(original: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if session.peers is None:  # Nobody has seen yet that the other nodes are up.
+            session.tell_supervisor("connecting")
         original(strategy, *args, **kwargs)
+        session.tell_supervisor("connected")
         if strategy.extended._in_multi_worker_mode():
             if session.peers is None:
                 get_context()._peers = session.peers = _link_workers(strategy)
@@ -169,4 +176,5 @@ def install(session: Session, patches: Patches) -> None:
     patches.wrap(collective_all_reduce_strategy.CollectiveAllReduceStrategy, "__init__", construct)
     patches.wrap(distribute_lib.StrategyBase, "experimental_distribute_dataset", distribute)
     patches.wrap(distribute_lib.StrategyBase, "run", run)
+    patches.wrap(cluster_coordinator.Closure, "execute_on", run)
     patches.wrap(polymorphic_function.Function, "__call__", call)

@@ -16,6 +16,7 @@ from spark_tf_runner._keras.flavor import Flavor, Input, defining_class
 from spark_tf_runner._keras.loops import Loops
 from spark_tf_runner._keras.progress import Progress
 from spark_tf_runner._keras.session import Session
+from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
 
 OLDEST_KERAS, NEWEST_KERAS = (3, 9), (3, 16)
@@ -59,19 +60,25 @@ def _hook(keras: Any, patches: Patches) -> Flavor | str:
     return flavor
 
 
-def _reporter(keras: Any, session: Session, arguments: dict[str, Any]) -> Any:
-    """For a fit that Keras runs itself: the caller still gets its history."""
+def _with_ours(keras: Any, session: Session, arguments: dict[str, Any]) -> list[Any]:
+    """Callbacks for a fit that Keras runs itself, so that it still reports and resumes."""
+    callbacks, number = list(arguments["callbacks"] or ()), next(session.fits)
+    backup = keras.callbacks.BackupAndRestore
+    has_backup = any(isinstance(each, backup) for each in callbacks)
+    if session.storage and get_context().coordinator and not has_backup:
+        callbacks.append(backup(session.storage.path(f"fit-{number}")))
     progress = Progress(
         session,
-        fit=next(session.fits),
+        fit=number,
         epochs=arguments["epochs"],
         speaks=session.leads(),
         verbose=0,
     )
-    return keras.callbacks.LambdaCallback(
+    reporter = keras.callbacks.LambdaCallback(
         on_epoch_begin=lambda epoch, logs: progress.begin(epoch, None),
         on_epoch_end=lambda epoch, logs: progress.end(epoch, logs or {}),
     )
+    return [*callbacks, reporter]
 
 
 def install(keras: Any, session: Session, patches: Patches) -> None:
@@ -99,10 +106,7 @@ def install(keras: Any, session: Session, patches: Patches) -> None:
         alone = strategy.num_replicas_in_sync == 1
         if not strategies.mirrors(strategy) or (alone and (unknown or isinstance(flavor, str))):
             if method == "fit" and isinstance(arguments["callbacks"] or [], list):
-                arguments["callbacks"] = [
-                    *(arguments["callbacks"] or ()),
-                    _reporter(keras, session, arguments),
-                ]
+                arguments["callbacks"] = _with_ours(keras, session, arguments)
             return original(*bound.args, **bound.kwargs)
         if isinstance(flavor, str):
             raise ConfigError(flavor)

@@ -47,7 +47,13 @@ def session(given: Any, master: str | None = None) -> Any:
     if not _can_start_spark():
         raise ConfigError(f"Spark needs Java, and none was found. {GET_JAVA}")
     builder = SparkSession.builder
-    spark = (builder.master(master) if master else builder).getOrCreate()
+    try:
+        spark = (builder.master(master) if master else builder).getOrCreate()
+    except Exception as error:
+        said = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("\t")]
+        raise ConfigError(
+            f"Spark did not start: {' '.join(said[:2])[:400]} Check the master's URL and Java."
+        ) from error
     if not spark_private.is_connect(spark) and "PYSPARK_PYTHON" not in os.environ:
         context = spark.sparkContext
         if context.master.startswith("local"):

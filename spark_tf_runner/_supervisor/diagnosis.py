@@ -5,10 +5,13 @@ from __future__ import annotations
 import resource
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from spark_tf_runner._core.spec import Cause, Failure
+from spark_tf_runner._supervisor.seat import Seat
+from spark_tf_runner.errors import ConfigError
 
 # What TensorFlow prints as it aborts a process whose peer has died.
 _PEER_DEATH = ("coordination service", "coordination_service", "CoordinationService")
@@ -22,6 +25,18 @@ def memory_limit_hint() -> str:
         f" The worker's address space is limited to {limit >> 20} MiB, as "
         "spark.executor.pyspark.memory does. Raise or unset that setting."
     )
+
+
+def own_failure(error: Exception, seat: Seat) -> Failure:
+    """For what the supervisor itself raised."""
+    if isinstance(error, ConfigError):
+        return Failure(Cause.CONFIG, str(error), seat.rank)
+    if isinstance(error, ConnectionError):
+        return Failure(Cause.LOST, str(error), seat.rank)
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, OSError):
+        text += f". Check the space and permissions of {seat.temp_root or 'TMPDIR'}."
+    return Failure(Cause.RAISED, text, seat.rank, traceback=traceback.format_exc())
 
 
 def death(rank: int, code: int, last_output: str) -> Failure:

@@ -26,6 +26,7 @@ _NOISE = re.compile(
     )""",
     re.VERBOSE,
 )
+_REST_OF_NOISE = re.compile(r"=== Source Location Trace: === ?|\S+\.(cc|h):\d+|/job:\S+|")
 # Keep colours; drop cursor moves, titles and whatever else would act on the caller's terminal.
 _CONTROL = re.compile(r"\x1b\][^\x07\x1b]*\x07?|\x1b\[[0-9;?]*[A-Za-ln-z]|\x1b(?!\[)|[\x00-\x08]")
 
@@ -39,6 +40,7 @@ class LineSplitter:
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
+        self._in_noise = False
 
     def feed(self, data: bytes, *, final: bool = False) -> list[str]:
         *lines, pending = (self._pending + self._decoder.decode(data, final)).split("\n")
@@ -49,7 +51,9 @@ class LineSplitter:
         whole: list[str] = []
         for line in lines:
             text = _CONTROL.sub("", _last_drawn(line))
-            if not _NOISE.match(text):
+            continues = self._in_noise and _REST_OF_NOISE.fullmatch(text)
+            self._in_noise = bool(continues or _NOISE.match(text))
+            if not self._in_noise:
                 whole += [text[at : at + MAX_LINE] for at in range(0, len(text) or 1, MAX_LINE)]
         return whole
 

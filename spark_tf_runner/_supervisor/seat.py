@@ -49,7 +49,8 @@ def worker_environment(
         defaults["TF_NUM_INTRAOP_THREADS"] = defaults["OMP_NUM_THREADS"] = str(cpus)
         defaults["TF_NUM_INTEROP_THREADS"] = str(max(2, min(cpus, 4)))
     env = {**defaults, **inherited, **spec.env}
-    env.pop("TF_CONFIG", None)
+    for name in ("TF_CONFIG", "PS_CONFIG"):
+        env.pop(name, None)
     if spec.given_config is None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     else:  # The node has its machine to itself, as it would under plain `python`.

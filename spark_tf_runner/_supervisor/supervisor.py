@@ -10,11 +10,8 @@ import contextlib
 import json
 import os
 import queue
-import shutil
 import sys
-import tempfile
 import time
-import traceback
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -23,8 +20,8 @@ from typing import Any
 from spark_tf_runner._core import net, sources
 from spark_tf_runner._core.layout import Layout
 from spark_tf_runner._core.spec import Cause, Failure, Outcome, Parcel, Program, Spec
-from spark_tf_runner._core.wire import MAX_BLOB, Message, encode
-from spark_tf_runner._supervisor import diagnosis
+from spark_tf_runner._core.wire import Message, encode
+from spark_tf_runner._supervisor import delivery, diagnosis
 from spark_tf_runner._supervisor.hub import Hub, HubLink
 from spark_tf_runner._supervisor.output import Output
 from spark_tf_runner._supervisor.process import WorkerProcess, Workspace
@@ -33,7 +30,6 @@ from spark_tf_runner._supervisor.uplink import Uplink
 from spark_tf_runner.errors import ConfigError
 
 _IMPORT_SECONDS = 120  # The least that importing TensorFlow gets, however short start_timeout is.
-_RESULT_SECONDS = 60  # Patience with a live channel that takes no more of a result.
 _MAX_REVIVALS = 5
 _MAX_EVENTS = 20_000
 
@@ -65,7 +61,7 @@ class _Supervisor:
         self._deadline: tuple[float, str] | None = None
         self._last_activity = self._last_told = 0.0
         self._revivals = 0
-        self._driver_lost = self._finished = False
+        self._driver_lost = self._finished = self._received = False
 
     def run(self, parcel: Parcel) -> Outcome:
         outcome = self._outcome
@@ -76,7 +72,7 @@ class _Supervisor:
                 while not self._finished and outcome.stopped_by is None:
                     self._next()
         except Exception as error:
-            self._fail(self._as_failure(error))
+            self._fail(diagnosis.own_failure(error, self._seat))
         if outcome.stopped_by is not None:
             self._uplink.offer("stopping")
             self._last_words(outcome.stopped_by)
@@ -86,17 +82,6 @@ class _Supervisor:
         self._uplink.offer("outcome", **asdict(outcome))
         return outcome
 
-    def _as_failure(self, error: Exception) -> Failure:
-        rank = self._seat.rank
-        if isinstance(error, ConfigError):
-            return Failure(Cause.CONFIG, str(error), rank)
-        if isinstance(error, ConnectionError):
-            return Failure(Cause.LOST, str(error), rank)
-        text = f"{type(error).__name__}: {error}"
-        if isinstance(error, OSError):
-            text += f". Check the space and permissions of {self._seat.temp_root or 'TMPDIR'}."
-        return Failure(Cause.RAISED, text, rank, traceback=traceback.format_exc())
-
     # Getting started
 
     def _meet(self, parcel: Parcel) -> None:
@@ -104,7 +89,7 @@ class _Supervisor:
         try:
             card = self._prepare(parcel)
         except Exception as error:
-            self._outcome.failure = self._as_failure(error)
+            self._outcome.failure = diagnosis.own_failure(error, self._seat)
             card = {"failure": asdict(self._outcome.failure)}
         self._cards = [json.loads(text) for text in self._seat.all_gather(json.dumps(card))]
         self._uplink.offer("met")
@@ -234,7 +219,13 @@ class _Supervisor:
             "ranks": [card | info for card, info in zip(self._cards, ranks, strict=True)]
         }
         self._tell_worker("start", **self._start)
+        self._on_connecting()
+
+    def _on_connecting(self) -> None:
         self._allow(self._spec.start_timeout, "connect to its peers")
+
+    def _on_connected(self) -> None:
+        self._deadline = None
 
     def _on_started(self) -> None:
         assert self._hello is not None
@@ -264,7 +255,10 @@ class _Supervisor:
         spec, rank = self._spec, self._seat.rank
         last_output = "\n".join(line[2] for line in self._output.tail()[-100:])
         failure = diagnosis.death(rank, code, last_output)
-        replaceable = spec.program == Program.COORDINATED and spec.roles[rank] in ("worker", "data")
+        if spec.given_config is not None and self._outcome.result is not None:
+            return  # TensorFlow aborts a node whose peers finished a moment sooner.
+        serves = spec.program in (Program.COORDINATED, Program.SERVERS) and not spec.given_config
+        replaceable = serves and spec.roles[rank] in ("worker", "data")
         alive = self._start is not None and self._outcome.stopped_by is None
         if replaceable and alive and self._revivals < _MAX_REVIVALS:
             assert self._worker is not None
@@ -325,10 +319,9 @@ class _Supervisor:
     # Delivering the result
 
     def result_chunks(self) -> Iterator[Message]:
-        with self._files.result.open("rb") as file:
-            while chunk := file.read(MAX_BLOB):
-                self._on_active()
-                yield Message("result", blob=chunk)
+        for chunk in delivery.chunks(self._files.result):
+            self._on_active()
+            yield chunk
 
     def _delivered(self, route: str | None) -> None:
         self._outcome.result, self._deadline = route, None
@@ -337,26 +330,20 @@ class _Supervisor:
     def _on_returned(self) -> None:
         if self._seat.rank != 0:
             self._delivered(None)
-        elif self._files.result.stat().st_size <= min(MAX_BLOB, self._spec.result_limit):
+        elif delivery.is_small(self._files.result, self._spec.result_limit):
             self._delivered("task")
-        elif self._send_result_live():
+        elif delivery.send_live(self.result_chunks(), self._uplink) and self._await_receipt():
             self._delivered("live")
         elif self._spec.storage_path is not None:
             self._tell_worker("store")
         else:
             self._on_stored(error="no storage_path is set")
 
-    def _send_result_live(self) -> bool:
-        """Spark would hold a large result in the driver's JVM too, and may refuse it."""
-        messages = self.result_chunks()
-        if not all(self._uplink.push(message, _RESULT_SECONDS) for message in messages):
-            return False
-        self._received = False
-        self._uplink.push(Message("result end"), _RESULT_SECONDS)
-        until = time.monotonic() + _RESULT_SECONDS
-        while not (self._received or self._driver_lost or self._outcome.stopped_by):
-            if time.monotonic() > until:
-                break
+    def _await_receipt(self) -> bool:
+        until = time.monotonic() + delivery.PATIENCE
+        while time.monotonic() < until and not (
+            self._received or self._driver_lost or self._outcome.stopped_by
+        ):
             self._next()
         return self._received
 
@@ -364,15 +351,6 @@ class _Supervisor:
         self._received = True
 
     def _on_stored(self, error: str | None) -> None:
-        size = self._files.result.stat().st_size
-        if error is None or size <= self._spec.result_limit:
-            self._delivered("storage" if error is None else "task")
-            return
-        folder = tempfile.mkdtemp(prefix="spark-tf-runner-result-")
-        kept = shutil.move(self._files.result, folder)
-        raise ConfigError(
-            f"Training finished, but its result of {size / 2**20:,.0f} MiB is too large for "
-            f"spark.driver.maxResultSize, the driver cannot be reached directly, and {error}. "
-            f"The result is kept on {self._seat.host} in {kept}; open it with pickle.load. "
-            "Next time, set a storage_path with room for it."
-        )
+        if error is not None and self._files.result.stat().st_size > self._spec.result_limit:
+            raise delivery.keep(self._files.result, self._seat.host, error)
+        self._delivered("storage" if error is None else "task")

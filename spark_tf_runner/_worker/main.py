@@ -45,7 +45,7 @@ def _work(control: Control, files: Layout, setup: dict[str, Any], patches: Patch
 
     import wrapt
 
-    from spark_tf_runner._worker import programs
+    from spark_tf_runner._worker import programs, serving
 
     # Importing pyspark takes a moment that most functions need not spend.
     wrapt.register_post_import_hook(
@@ -53,15 +53,18 @@ def _work(control: Control, files: Layout, setup: dict[str, Any], patches: Patch
     )
     if spec.storage_path is not None:
         RunStorage(spec.storage_path, spec.run_id).verify(rank)
-    peers, port = None, 0
-    if spec.program in (Program.MIRRORED, Program.PLAIN) and spec.given_config is None:
+    peers, part, port = None, None, 0
+    if spec.program in (Program.COORDINATED, Program.SERVERS):
+        part = serving.Part(spec, rank)
+        port = part.port
+    elif spec.given_config is None:
         peers = Peers(rank, len(spec.roles))
         port = peers.listen(setup["ip"], spec.token) if rank == 0 else 0
     control.tell("hello", versions=versions, python=sys.executable, peer_port=port, pid=os.getpid())
     ranks = control.next_order().body["ranks"]
     if peers is not None:
         peers.join(ranks[0]["ip"], ranks[0]["peer_port"], spec.token, spec.start_timeout)
-    programs.run(programs.Assignment(spec, rank, ranks, files, control, peers), patches)
+    programs.run(programs.Assignment(spec, rank, ranks, files, control, peers, part), patches)
     spark_state.save_accumulators(files.accumulators)
 
 

@@ -22,6 +22,7 @@ from spark_tf_runner._core.spec import Program, Spec
 from spark_tf_runner._keras import results
 from spark_tf_runner._storage import RunStorage
 from spark_tf_runner._worker.control import Control
+from spark_tf_runner._worker.serving import Part
 from spark_tf_runner.errors import ConfigError, RunnerError
 
 
@@ -33,6 +34,7 @@ class Assignment:
     files: Layout
     control: Control
     peers: Peers | None
+    part: Part | None
 
 
 def _load_call(job: Assignment) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -44,10 +46,10 @@ def _load_call(job: Assignment) -> tuple[Callable[..., Any], dict[str, Any]]:
             f"The function needs a module that {sys.executable} lacks: {error}. Install it on the "
             "executors, send it with addPyFile, or point PYSPARK_PYTHON at a Python that has it."
         ) from error
-    if job.spec.frames:
+    holders = job.ranks if job.part is None else job.ranks[:1]
+    if job.spec.frames and job.rank < len(holders):
         from spark_tf_runner._data.shard import open_shards
 
-        holders = job.ranks if job.peers is not None else job.ranks[:1]
         summaries = [rank["frames"] for rank in holders]
         kwargs.update(open_shards(job.files.spool, summaries, job.rank))
     return function, kwargs
@@ -67,7 +69,7 @@ def _make_context(job: Assignment) -> context._Context:
     else:
         config = json.loads(spec.given_config)
         rank, size, role = roles.place(config)
-    if config:
+    if "cluster" in config:
         os.environ["TF_CONFIG"] = json.dumps(config)
     hosts = [net.host_of(each) for job in config.get("cluster", {}).values() for each in job]
     os.environ.update(net.without_proxy([*hosts, *(each["ip"] for each in job.ranks)], os.environ))
@@ -90,14 +92,17 @@ def run(job: Assignment, patches: Patches) -> None:
     if spec.resumable and spec.storage_path is not None:
         storage = RunStorage(spec.storage_path, spec.run_id)
     session = _keras.Session(
-        job.peers, job.control.emit, job.control.pulse, storage, spec.task_gpus
+        job.peers, job.control.emit, job.control.pulse, storage, spec.task_gpus, job.control.tell
     )
     _keras.install(session, patches)
 
-    if spec.program in (Program.COORDINATED, Program.SERVERS):
-        from spark_tf_runner._worker import serving
-
-        result = serving.play(spec, job.rank, job.ranks, job.control, lambda: _load_call(job))
+    if spec.gpus[job.rank] and not tf.config.list_physical_devices("GPU"):
+        session.warn_once(
+            "TensorFlow sees none of this worker's GPUs, so it trains on CPUs. "
+            "Check nvidia-smi there, and install 'tensorflow[and-cuda]'."
+        )
+    if job.part is not None:
+        result = job.part.play(job.ranks, job.control, lambda: _load_call(job))
     else:
         scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if spec.program == Program.MIRRORED:
@@ -107,6 +112,8 @@ def run(job: Assignment, patches: Patches) -> None:
             result = _call(job)
     if job.peers is not None:
         job.peers.leave()
+    elif session.peers is not None:  # In a given cluster, no hub keeps the first from leaving.
+        session.peers.all_gather(None, "the end of the script")
     if job.rank == 0:
         with job.control.pulse.compiling():
             _save(result, job.files)

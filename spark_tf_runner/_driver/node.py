@@ -1,0 +1,65 @@
+"""Starting this machine's part of a cluster that someone else laid out."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Sequence
+
+from spark_tf_runner._core import net
+from spark_tf_runner._core.log import log
+from spark_tf_runner._core.options import Options
+from spark_tf_runner._core.spec import Program
+from spark_tf_runner._driver.standing import Standing
+from spark_tf_runner._launch import scripts
+from spark_tf_runner._launch.launcher import Demand
+from spark_tf_runner.cluster import ClusterConfig
+from spark_tf_runner.errors import ConfigError
+
+
+def _own_address(config: ClusterConfig) -> str | None:
+    """Checked, so that TensorFlow need not find the fault by waiting."""
+    owners: dict[str, str] = {}
+    for role, addresses in config.cluster.items():
+        for index, address in enumerate(addresses):
+            same = address.lower().replace("localhost:", f"{net.LOOPBACK}:")
+            if (owner := owners.setdefault(same, f"{role} {index}")) != f"{role} {index}":
+                raise ConfigError(
+                    f"{owner} and {role} {index} both have the address {address}. "
+                    "Give each node a port of its own."
+                )
+    if config.role not in config.cluster:
+        return None
+    mine = config.cluster[config.role][config.index]
+    try:
+        socket.create_server(("", int(mine.rpartition(":")[2]))).close()
+    except OSError as error:
+        cure = "Is this node running already?" if error.errno == errno.EADDRINUSE else ""
+        raise ConfigError(
+            f"{config.role} {config.index} cannot listen at {mine}: {errno.errorcode[error.errno or 0]}. "
+            f"Free that port, or give the node another. {cure}".strip()
+        ) from None
+    return mine
+
+
+class Node(Standing):
+    def __init__(self, config: ClusterConfig, options: Options) -> None:
+        super().__init__(Demand(1), options, None)
+        self._config, self._address = config, _own_address(config)
+        self._given_config = config._as_json()
+
+    def run_script(self, path: str, args: Sequence[str]) -> None:
+        parcel = scripts.pack(path, args)
+        self._execute(*self._plan(Program.PLAIN, {}), parcel)
+
+    def serve(self, lifetime: float | None) -> None:
+        if self._address is None:
+            raise ConfigError(
+                "serve needs this node's address. Pass --cluster with --role and --index, or set "
+                "TF_CONFIG."
+            )
+        with self.up(lifetime):
+            log.info(
+                "Serving as %s %d at %s.", self._config.role, self._config.index, self._address
+            )
+            self.wait()

@@ -1,0 +1,92 @@
+"""A run of servers only, kept going in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from spark_tf_runner._core import roles
+from spark_tf_runner._core.log import log
+from spark_tf_runner._core.spec import Parcel, Program
+from spark_tf_runner._driver import record, run
+from spark_tf_runner._driver.base import BaseRunner
+from spark_tf_runner.errors import RunTimeoutError
+
+_START_ALLOWANCE = 300
+
+
+class Standing(BaseRunner):
+    has_gpus = False
+    _error: Exception | None = None
+    _expired = False
+
+    def when_down(self, react: Callable[[Exception], None]) -> None:
+        """`react` hears of it if the servers end before the block does."""
+        self._reactions.append(react)
+
+    def wait(self) -> None:
+        while not self._ended.wait(0.2):
+            pass
+
+    @contextlib.contextmanager
+    def up(self, lifetime: float | None) -> Iterator[dict[str, list[str]]]:
+        """Gives the servers' addresses by job, once all are listening."""
+        launcher, spec = self._plan(Program.SERVERS, {})
+        self.has_gpus = any(spec.gpus)
+        self._reactions: list[Callable[[Exception], None]] = []
+        self._ended, cancel = threading.Event(), threading.Event()
+        options = self._options
+        if lifetime is not None:  # The tasks' own clock, in case this process is frozen.
+            slack = 2 * options.start_timeout + _START_ALLOWANCE
+            options = replace(options, timeout=lifetime + slack)
+        self.last_run = state = record.RunRecord(spec.roles)
+
+        def keep() -> None:
+            try:
+                with run.observing(state, options, spec) as observer:
+                    run.execute(spec, Parcel(), options, launcher, observer, cancel)
+            except Exception as error:
+                if self._expired:
+                    self._go_down(
+                        RunTimeoutError(f"The servers' lifetime of {lifetime:g} s is up.")
+                    )
+                elif not cancel.is_set():
+                    self._error = error
+                    self._go_down(error)
+            finally:
+                self._ended.set()
+
+        def expire() -> None:
+            self._expired = True
+            cancel.set()
+
+        timer = threading.Timer(lifetime or 0, expire)
+        timer.daemon = True
+        threading.Thread(target=keep, daemon=True).start()
+        try:
+            while state._phase != record.SERVING and not self._ended.is_set():
+                time.sleep(0.02)
+            if self._error is None:
+                if lifetime is not None:
+                    timer.start()
+                placed = [state._placement[rank]["address"] for rank in range(len(spec.roles))]
+                yield roles.cluster(spec.roles, placed)
+        except Exception:
+            # What the client sees of a server's death is only a broken connection.
+            self._ended.wait(0.5)
+            if self._error is None:
+                raise
+        finally:
+            timer.cancel()
+            cancel.set()
+            self._ended.wait()
+        if self._error is not None:
+            raise self._error
+
+    def _go_down(self, error: Exception) -> None:
+        for react in self._reactions:
+            log.warning("The servers have ended: %s", str(error).partition("\n")[0])
+            react(error)

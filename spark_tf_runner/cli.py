@@ -1,0 +1,163 @@
+"""The `spark-tf-runner` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from spark_tf_runner import __version__
+from spark_tf_runner._core.options import Options, seconds
+from spark_tf_runner._driver import checkup
+from spark_tf_runner._driver.node import Node
+from spark_tf_runner._launch import choice
+from spark_tf_runner.cluster import ClusterConfig
+from spark_tf_runner.errors import ConfigError, RunnerError, RunTimeoutError, TrainingError
+from spark_tf_runner.runner import MirroredStrategyRunner
+
+__all__: list[str] = []
+
+_EXAMPLES = {
+    "run": """\
+  spark-tf-runner run --num-slots 2 --local task.py --epochs 5
+  spark-tf-runner run --num-slots 8 --master spark://master:7077 task.py
+  spark-tf-runner run --cluster cluster.yml --role worker --index 0 task.py
+  spark-tf-runner run task.py   # the cluster in TF_CONFIG or PS_CONFIG, else a single node
+""",
+    "serve": "  spark-tf-runner serve --cluster cluster.yml --role ps --index 0\n",
+    "check": "  spark-tf-runner check --num-slots 4 --master spark://master:7077\n",
+}
+_STATUS = """
+exit status: 0, or the script's own; 1 if it raised; 2 for a wrong argument or setting;
+124 at a deadline; 128 + N after signal N"""
+
+
+def _add_launch(parser: argparse.ArgumentParser, slots: int | None) -> None:
+    group = parser.add_argument_group("to launch all workers")
+    add = group.add_argument
+    add("--num-slots", type=int, default=slots, metavar="N", help="GPUs, or processes on CPUs")
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--local", action="store_true", help="on this machine, without Spark")
+    where.add_argument("--master", metavar="URL", help="a Spark master, or sc://... for Connect")
+    add("--use-gpu", action=argparse.BooleanOptionalAction, help="default: where there are any")
+    add("--gpu-resource-name", default="gpu", metavar="NAME", help="Spark's name for GPUs")
+
+
+def _add_node(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("to start one node of a given cluster").add_argument
+    add("--cluster", metavar="FILE", help="YAML or JSON; default: PS_CONFIG or TF_CONFIG")
+    add("--role", help="chief, worker, ps or evaluator")
+    add("--index", type=int, metavar="I", help="this node's place in its role, from 0")
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
+    parser = argparse.ArgumentParser(
+        prog="spark-tf-runner",
+        description="Train TensorFlow on Spark, on this machine or on a given cluster.",
+        epilog="examples:\n" + "".join(_EXAMPLES.values()),
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, text: str) -> argparse.ArgumentParser:
+        epilog = f"examples:\n{_EXAMPLES[name]}{_STATUS * (name == 'run')}"
+        sub = commands.add_parser(name, help=text, description=text, epilog=epilog, **style)
+        sub.set_defaults(action=action)
+        add = sub.add_argument
+        add("--env", action="append", default=[], metavar="NAME=VALUE", help="for the workers")
+        add("--start-timeout", type=float, default=120, metavar="S", help="for slots and peers")
+        return sub
+
+    run = command("run", _run, "Run a script that builds its own strategy.")
+    add = run.add_argument
+    add("--timeout", type=float, metavar="S", help="seconds for the whole run")
+    add("--stall-timeout", type=float, metavar="S", help="seconds without a step or output")
+    add("--max-restarts", type=int, default=0, metavar="N", help="attempts after a failure")
+    add("--storage-path", metavar="FOLDER", help="shared by all workers, for resuming fit")
+    add("--logs", choices=("chief", "all", "none"), default="chief", help="whose output to show")
+    _add_launch(run, None)
+    _add_node(run)
+    add("script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, then its arguments")
+    serve = command("serve", _serve, "Start a TensorFlow server. Whoever reaches it can run code.")
+    serve.add_argument("--lifetime", type=float, metavar="S", help="default: until it is stopped")
+    _add_node(serve)
+    _add_launch(command("check", _check, "Try a cluster out with a short real job."), 2)
+    return parser
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    if not all("=" in each for each in args.env):
+        raise ConfigError("--env takes NAME=VALUE.")
+    given = {**vars(args), "env": dict(each.split("=", 1) for each in args.env)}
+    return vars(Options.among({**given, "local_mode": given.get("local", False)}))
+
+
+def _runner(args: argparse.Namespace, **more: Any) -> MirroredStrategyRunner:
+    runner = MirroredStrategyRunner(args.num_slots, **{**_options(args), **more})
+    if args.master is not None:
+        choice.session(None, args.master)
+    return runner
+
+
+def _node(args: argparse.Namespace) -> Node:
+    if args.cluster is not None:
+        config = ClusterConfig.from_file(args.cluster, args.role, args.index)
+    elif args.role is not None or args.index is not None:
+        raise ConfigError("--role and --index pick a node from a file. Name it with --cluster.")
+    else:
+        config = ClusterConfig.from_env()
+    # The node keeps whatever GPUs it would have under plain `python`.
+    return Node(config, Options(**{**_options(args), "local_mode": True, "use_gpu": False}))
+
+
+def _run(args: argparse.Namespace) -> int:
+    script, *rest = args.script
+    if args.num_slots is None:
+        if args.local or args.master or args.use_gpu is not None:
+            raise ConfigError("--local, --master and --use-gpu need --num-slots. Say how many.")
+        _node(args).run_script(script, rest)
+    elif (args.cluster, args.role, args.index) != (None, None, None):
+        raise ConfigError("--num-slots launches all workers, and --cluster one. Give one of them.")
+    else:
+        _runner(args).run_script(script, *rest)
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
+    _node(args).serve(None if args.lifetime is None else seconds("--lifetime", args.lifetime))
+    return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    runner = _runner(args, stall_timeout=60, logs="none")
+    ranks = runner.run(checkup.probe)
+    assert runner.last_run is not None
+    findings = list(checkup.findings(ranks, runner.last_run))
+    for verdict, text in findings:
+        print(f"{verdict:<5}{text}")
+    return int(any(verdict == "FAIL" for verdict, _ in findings))
+
+
+def _status(error: RunnerError) -> int:
+    if isinstance(error, TrainingError) and error.exit_code:
+        return 128 - error.exit_code if error.exit_code < 0 else error.exit_code % 256 or 1
+    return 2 if isinstance(error, ConfigError) else 124 if isinstance(error, RunTimeoutError) else 1
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return int(args.action(args))
+    except RunnerError as error:
+        print(f"spark-tf-runner: error: {error}", file=sys.stderr)
+        return _status(error)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,68 @@
+"""TensorFlow servers that stay up while the caller's own process drives them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from spark_tf_runner._core import net
+from spark_tf_runner._core.options import Options, seconds, whole_number
+from spark_tf_runner._core.patches import Patches, environment
+from spark_tf_runner._driver.standing import Standing
+from spark_tf_runner._launch.launcher import Demand
+
+__all__ = ["start_servers"]
+
+
+@dataclass(frozen=True)
+class _Servers:
+    """What `start_servers` gives: a `tf.train.ClusterSpec`, and a resolver for it."""
+
+    cluster_spec: Any
+    resolver: Any
+
+
+@contextlib.contextmanager
+def start_servers(
+    num_workers: int,
+    num_ps: int = 0,
+    *,
+    lifetime: float = 3600,
+    local_mode: bool = False,
+    use_gpu: bool | None = None,
+    gpu_resource_name: str = "gpu",
+    spark: Any = None,
+    env: Mapping[str, str] | None = None,
+    start_timeout: float = 120,
+    logs: Literal["chief", "all", "none"] = "chief",
+) -> Iterator[_Servers]:
+    """Keep servers up until the block ends, `lifetime` seconds pass or this process dies.
+
+    Whoever reaches their ports can run code on them. The other arguments are those of
+    `ParameterServerRunner`.
+    """
+    workers = whole_number("num_workers", num_workers, 1)
+    demand = Demand(workers, ("worker",) * workers + ("ps",) * whole_number("num_ps", num_ps, 0))
+    standing = Standing(demand, Options.among(locals()), spark)
+    with Patches() as patches, standing.up(seconds("lifetime", lifetime)) as cluster:
+        hosts = [net.host_of(address) for job in cluster.values() for address in job]
+        here = net.source_toward(hosts[0]) or net.LOOPBACK
+        fail_fast = {"GRPC_FAIL_FAST": os.environ.get("GRPC_FAIL_FAST", "use_caller")}
+        proxies = net.without_proxy([*hosts, here], os.environ)
+        patches.enter_context(environment({**proxies, **fail_fast}))
+
+        import tensorflow as tf
+
+        from spark_tf_runner._keras import client
+
+        standing.when_down(client.install(here, patches))
+        spec = tf.train.ClusterSpec(cluster)
+        resolvers = tf.distribute.cluster_resolver
+        accelerators = {"GPU": 1} if standing.has_gpus else None
+        resolver = resolvers.SimpleClusterResolver(
+            spec, num_accelerators=accelerators, rpc_layer="grpc"
+        )
+        yield _Servers(spec, resolver)
