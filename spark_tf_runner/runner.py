@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar, cast
 from spark_tf_runner._core import packing
 from spark_tf_runner._core.options import Options, whole_number
 from spark_tf_runner._core.spec import Program
-from spark_tf_runner._driver import run
+from spark_tf_runner._driver import in_process, run
 from spark_tf_runner._driver.base import BaseRunner, split_keywords
 from spark_tf_runner._driver.record import RunRecord
-from spark_tf_runner._launch import in_process, scripts
+from spark_tf_runner._launch import scripts
 from spark_tf_runner._launch.launcher import Demand
 from spark_tf_runner._launch.local import LocalLauncher
 

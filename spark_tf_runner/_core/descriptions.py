@@ -68,7 +68,7 @@ def _check_size(text: str, source: str) -> None:
             sizes[anchor] = count - start
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if count > _MAX_NODES or len(opened) > _MAX_DEPTH:
-            line = event.start_mark.line + 1
+            line = getattr(event.start_mark, "line", 0) + 1
             raise ConfigError(
                 f"{source}, line {line}: aliases or nesting make it far larger than a cluster "
                 "description. List the addresses plainly."

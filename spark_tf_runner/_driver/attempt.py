@@ -91,7 +91,7 @@ class Attempt:
         """Spooled to an unnamed file, so that the bytes and the value are never both in memory."""
         try:
             if self._result_file is None:
-                self._result_file = self._cleanup.enter_context(tempfile.TemporaryFile())
+                self._result_file = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             self._result_file.write(message.blob)
             self._result_file.flush()
         except OSError:

@@ -61,7 +61,7 @@ def findings(ranks: list[dict[str, Any]], run: RunRecord) -> Iterator[tuple[str,
             yield (
                 "FAIL",
                 f"TensorFlow sees {found['seen']} of rank {rank}'s {len(placed['gpus'])} GPUs. "
-                f"Check nvidia-smi there, and install 'tensorflow[and-cuda]' for {found['python']}.",
+                f"Check nvidia-smi, and install 'tensorflow[and-cuda]' for {found['python']}.",
             )
     if cut_off := sorted(set(range(len(ranks))) - run._reached_driver):
         yield (

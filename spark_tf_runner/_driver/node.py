@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import errno
+import os
 import socket
 from collections.abc import Sequence
 
@@ -34,10 +34,10 @@ def _own_address(config: ClusterConfig) -> str | None:
     try:
         socket.create_server(("", int(mine.rpartition(":")[2]))).close()
     except OSError as error:
-        cure = "Is this node running already?" if error.errno == errno.EADDRINUSE else ""
+        why = os.strerror(error.errno or 0).lower()
         raise ConfigError(
-            f"{config.role} {config.index} cannot listen at {mine}: {errno.errorcode[error.errno or 0]}. "
-            f"Free that port, or give the node another. {cure}".strip()
+            f"{config.role} {config.index} cannot listen at {mine}: {why}. "
+            "Stop what holds that port, or give the node another."
         ) from None
     return mine
 

@@ -128,7 +128,8 @@ def execute(
             else:
                 spec = replace(spec, attempt=spec.attempt + 1)
                 observer.warn(
-                    f"{observer.run._failures[-1]}\nRestart {spec.attempt} of {options.max_restarts}"
+                    f"{observer.run._failures[-1]}\n"
+                    f"Restart {spec.attempt} of {options.max_restarts}"
                     + ("." if storage else ", from the beginning: no storage_path is set.")
                 )
 

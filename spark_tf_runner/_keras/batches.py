@@ -112,7 +112,7 @@ class Signature:
             both = old and new and old.most_specific_common_supertype([new])
             if both is None and old != new:
                 raise ConfigError(
-                    f"Batches differ in type or rank: {old} and {new}. Make them alike on all ranks."
+                    f"Batches differ in type or rank: {old} and {new}. Make them all alike."
                 )
             return both
 

@@ -191,15 +191,18 @@ class OwnFeed(Feed):
     def epoch(self) -> Iterator[Batch]:
         team, signature = self._team, self._signature
         stream = self._pieces(self._reader.epoch())
-        for pieces in itertools.chain(stream, itertools.repeat([None] * team.local)):
+        ended = [None] * team.local
+        for pieces in itertools.chain(stream, itertools.repeat(ended)):
             sizes = [0 if piece is None else batches.count(piece) for piece in pieces]
             real = [piece for piece, size in zip(pieces, sizes, strict=True) if size]
             spare = batches.cut(real[0], [1])[0] if real and self._spare is None else None
             news = [specs for specs in map(signature.news, real) if specs is not None]
-            said = team.peers.all_gather((sum(sizes), news, spare), self._what)
-            total = sum(rows for rows, _, _ in said)
-            if not total:
+            mine = None if pieces is ended else sum(sizes)
+            said = team.peers.all_gather((mine, news, spare), self._what)
+            if all(rows is None for rows, _, _ in said):
                 return
+            if not (total := sum(rows or 0 for rows, _, _ in said)):
+                continue
             for _, their_news, their_spare in said:
                 self._spare = their_spare if self._spare is None else self._spare
                 for specs in their_news:

@@ -1,4 +1,4 @@
-"""Choosing the feed for what was passed to `fit` or `evaluate`. `docs/training.md` has the rules."""
+"""Choosing the feed for what was passed to `fit` or `evaluate`; see `docs/training.md`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def digest(arrays: Sequence[Any]) -> int:
             rows = max(1, (1 << 24) * len(flat) // max(flat.nbytes, 1))
             for start in range(0, len(flat), rows):  # In slices, as it may not be contiguous.
                 value = zlib.crc32(
-                    np.ascontiguousarray(flat[start : start + rows]).view("u1"), value
+                    np.ascontiguousarray(flat[start : start + rows]).view("u1").data, value
                 )
         elif isinstance(array, tf.RaggedTensor):
             value ^= digest(batches.on_host(tf.nest.flatten(array, expand_composites=True)))

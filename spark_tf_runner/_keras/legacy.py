@@ -64,7 +64,7 @@ class _Reader:
 
     def epoch(self) -> Iterator[Any]:
         self._fresh = False
-        _, iterator = next(self._epochs, (None, None))
+        iterator: Any = next(self._epochs, (None, None))[1]
         with self._handler.catch_stop_iteration():
             for _ in self._handler.steps() if iterator is not None else ():
                 yield next(iterator)
@@ -184,10 +184,11 @@ class Legacy(Flavor):
         )
         with variables.local_reads():
             predicted = model(x, training=False)
-        model.compiled_loss.build(predicted)
+        if self.is_stock(model, "compute_loss"):
+            model.compiled_loss.build(predicted)
         if y is not None:
             model.compiled_metrics.build(
-                model.compiled_metrics._conform_to_outputs(predicted, y), predicted
+                predicted, model.compiled_metrics._conform_to_outputs(predicted, y)
             )
         if training:
             _build(model.optimizer, model.trainable_variables)

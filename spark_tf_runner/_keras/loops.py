@@ -28,7 +28,7 @@ _STOP_FLAG = {"train": "stop_training", "test": "stop_evaluating"}
 
 @dataclass(frozen=True)
 class Loops:
-    """Each public method takes the arguments of the Keras method of its name, defaults filled in."""
+    """Each public method takes the arguments of its Keras namesake, defaults filled in."""
 
     model: Any
     flavor: Flavor

@@ -71,18 +71,16 @@ def already_a_part(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def mean_of_steps(
-    original: Callable[..., Any], metric: Any, values: Any, sample_weight: Any = None
+    original: Callable[..., Any], metric: Any, values: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps `Mean.update_state`: one number a step must count once, not once a replica."""
     step = replica.current()
-    if (
-        step is not None
-        and sample_weight is None
-        and tf.is_tensor(values)
-        and values.shape.rank == 0
-    ):
-        sample_weight = step.share
-    return original(metric, values, sample_weight=sample_weight)
+    if step is None or not tf.is_tensor(values) or values.shape.rank != 0:
+        return original(metric, values, *args, **kwargs)
+    weight = args[0] if args else kwargs.get("sample_weight")
+    if step.loss_depth and "sample_weight" in kwargs and isinstance(weight, int | None):
+        weight = step.share * step.static_rows  # Keras is tracking one output's loss.
+    return original(metric, values, sample_weight=step.share if weight is None else weight)
 
 
 def synchronized_moments(

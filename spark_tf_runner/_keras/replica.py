@@ -28,6 +28,7 @@ class NeedsPeersError(Exception):
 @dataclass
 class Step:
     share: Any  # This replica's part of the global batch's rows: a float32 scalar, 0 if idle.
+    static_rows: Any  # The global batch's rows if one process would know them in its trace, or 1.
     statistics: list[Any] = field(default_factory=list)  # To be averaged with the gradients.
     compile_update: bool = False
     weighted: bool = False  # Whether all gradients are known to have been scaled by `share`.

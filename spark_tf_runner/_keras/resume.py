@@ -107,7 +107,7 @@ class Resume:
         if [tuple(each.shape) for each in tracked] != [np.shape(each) for each in values]:
             raise ConfigError(
                 "fit cannot resume, because its model differs from the one before the restart. "
-                "Make the function build the same models, and fit them in the same order, each time."
+                "Make the function build and fit the same models, in the same order, each time."
             )
         state.write(tracked, values)
         mine, unused = self._mine(), list(self._callbacks)
@@ -158,8 +158,9 @@ class Resume:
             with self._session.pulse.compiling(), self._storage.write(self._name) as file:
                 snapshot.write(file, self._storage.run_id, contents)
         except Exception as error:
+            why = getattr(error, "strerror", None) or error
             self._session.warn_once(
-                f"Cannot write resume state to {self._storage.root}: {getattr(error, 'strerror', None) or error}. "
+                f"Cannot write resume state to {self._storage.root}: {why}. "
                 "Training goes on, but a restart would go back to the last state that was written."
             )
 

@@ -31,7 +31,7 @@ def write(tracked: list[Any], values: list[Any]) -> None:
 
 
 def align(model: Any, flavor: Flavor, peers: Peers, what: str) -> None:
-    """Give every rank rank 0's state, should it alone have loaded weights or set a learning rate."""
+    """Give every rank rank 0's state, as it alone may have loaded weights or set a rate."""
     if peers.size == 1:
         return
     tracked = of_model(model, flavor)

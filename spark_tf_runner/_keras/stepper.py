@@ -62,13 +62,20 @@ class Stepper:
         """Returns the seconds that the step spent on its all-reduce."""
         key = (batch.total, *batch.sizes)
         if key not in self._shares:
-            self._shares[key] = tf.constant(np.array(batch.sizes) / batch.total, tf.float32)
+            shares = [size / batch.total for size in batch.sizes]
+            self._shares[key] = tf.constant([*shares, self._static_rows(batch.total)], tf.float32)
         if self._current is None or self._current[0] is not batch.specs:
             with self._pulse.compiling():
                 self._current = (batch.specs, self._function(batch.specs))
                 return self._run(self._current[1], batch, self._shares[key])
         self._pulse.beat()
         return self._run(self._current[1], batch, self._shares[key])
+
+    def _static_rows(self, total: int) -> int:
+        """Keras traces its first batch with a fixed size, and any other size without one."""
+        first = next(iter(self._shares), (total,))[0]
+        single = self._flavor.steps_per_execution(self._model) == 1
+        return total if self._model.run_eagerly or (single and total == first) else 1
 
     def _run(self, function: Callable[..., Any], batch: Batch, shares: Any) -> float:
         kept = self._state_of_idle(batch.sizes) if 0 in batch.sizes else ()
@@ -125,7 +132,7 @@ class Stepper:
 
         if self._model.run_eagerly:
             return step
-        signature = [tf.TensorSpec([self._team.local]), *_present(specs) * self._team.local]
+        signature = [tf.TensorSpec([self._team.local + 1]), *_present(specs) * self._team.local]
         traced = tf.function(step, autograph=False).get_concrete_function(*signature)
         captured = traced.captured_inputs if _can_reuse_keys(traced.graph) else None
 
@@ -150,7 +157,9 @@ class Stepper:
 
         def on_replica() -> None:
             index = replica.local_id()
-            step = replica.Step(shares[index], self._statistics(), policy.update, self._stock)
+            step = replica.Step(
+                shares[index], shares[-1], self._statistics(), policy.update, self._stock
+            )
             with replica.stepping(step):
                 in_halves = self._stock and policy.gradients
                 if not (

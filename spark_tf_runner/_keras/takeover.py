@@ -28,7 +28,7 @@ _KNOWN_ARGUMENTS = frozenset(
     use_multiprocessing""".split()  # noqa: SIM905
 )
 _CURE = (
-    f"Install 'keras>={OLDEST_KERAS[0]}.{OLDEST_KERAS[1]},<{NEWEST_KERAS[0]}.{NEWEST_KERAS[1] + 1}' "
+    f"Install 'keras>=3.{OLDEST_KERAS[1]},<3.{NEWEST_KERAS[1] + 1}' "
     "on every host, or install tf-keras and set TF_USE_LEGACY_KERAS=1."
 )
 
@@ -100,8 +100,8 @@ def install(keras: Any, session: Session, patches: Patches) -> None:
         arguments = bound.arguments
         if getattr(strategy, "_should_use_with_coordinator", False) and _version(keras) >= (3, 0):
             raise ConfigError(
-                f"Keras 3 cannot {method} under a ParameterServerStrategy. Write a custom loop with "
-                "get_context().coordinator, or install tf-keras and set TF_USE_LEGACY_KERAS=1."
+                f"Keras 3 cannot {method} under a ParameterServerStrategy. Write a custom loop "
+                "with get_context().coordinator, or install tf-keras and set TF_USE_LEGACY_KERAS=1."
             )
         alone = strategy.num_replicas_in_sync == 1
         if not strategies.mirrors(strategy) or (alone and (unknown or isinstance(flavor, str))):

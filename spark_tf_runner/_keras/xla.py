@@ -51,10 +51,11 @@ def run_in_two_halves(train_step: Callable[[Any], Any], piece: Any, *, forced: b
     """
     step = replica.current()
     assert step is not None
-    updates = []
+    updates: list[Any] = []
+    inputs = (piece, step.share, step.static_rows)
 
-    def gradients(piece: Any, share: Any) -> list[Any]:
-        inner = replace(step, share=share, deferred=[])
+    def gradients(piece: Any, share: Any, static_rows: Any) -> list[Any]:
+        inner = replace(step, share=share, static_rows=static_rows, deferred=[])
         with replica.stepping(inner):
             train_step(piece)
         assert inner.deferred is not None
@@ -62,7 +63,7 @@ def run_in_two_halves(train_step: Callable[[Any], Any], piece: Any, *, forced: b
         return [packed for _, packed in inner.deferred]
 
     try:
-        traced = tf.function(gradients, autograph=False).get_concrete_function(piece, step.share)
+        traced = tf.function(gradients, autograph=False).get_concrete_function(*inputs)
     except Exception as error:
         if _needed_peers(error):
             return False
@@ -70,7 +71,7 @@ def run_in_two_halves(train_step: Callable[[Any], Any], piece: Any, *, forced: b
     run = traced
     if forced or all(op.type in _GAINS for op in traced.graph.get_operations()):
         run = tf.function(lambda *args: traced(*args), jit_compile=True, autograph=False)
-    for update, packed in zip(updates, run(piece, step.share), strict=True):
+    for update, packed in zip(updates, run(*inputs), strict=True):
         update.step = step
         update.finish(packed)
     return True

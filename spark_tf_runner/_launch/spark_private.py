@@ -97,7 +97,7 @@ def files_root() -> str | None:
     files = getattr(sys.modules.get("pyspark"), "SparkFiles", None)
     if files is None or not (files._is_running_on_worker or (files._sc and files._sc._jsc)):
         return None
-    return os.path.abspath(files.getRootDirectory())
+    return os.path.abspath(str(files.getRootDirectory()))
 
 
 def broadcast_files(broadcasts: Sequence[Any], folder: Path) -> dict[int, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ def make_task(spec: Spec, parcel: Parcel, driver_host: str, *, arrow: bool) -> T
 
     # Pickling would otherwise import this module for the function's globals and annotations.
     task.__annotations__.clear()
-    return type(task)(task.__code__, {}, "task", None, task.__closure__)
+    return types.FunctionType(task.__code__, {}, "task", None, task.__closure__)
 
 
 def _gpus(spec: Spec, context: Any) -> list[str]:

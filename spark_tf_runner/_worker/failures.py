@@ -11,14 +11,13 @@ from collections.abc import Sequence
 
 import cloudpickle
 
-import spark_tf_runner
 from spark_tf_runner._core.peers import PeerLostError
 from spark_tf_runner._core.spec import Cause, Failure
 from spark_tf_runner.errors import ConfigError
 
 _MAX_TEXT = 1 << 16
 _MAX_PICKLE = 1 << 20
-_PLUMBING = (os.path.dirname(spark_tf_runner.__file__) + os.sep, "<string>", "<frozen runpy>")
+_PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<string>", "<frozen runpy>")
 _CONNECTION_ERRORS = {"UnavailableError", "AbortedError", "CancelledError"}
 _PEER_TROUBLE = re.compile("Collective ops is aborted|[Cc]oordination ?[Ss]ervice|Socket closed")
 

@@ -18,7 +18,7 @@ def restore_task_context(task: dict[str, Any], patches: Patches) -> None:
     from pyspark import BarrierTaskContext, BarrierTaskInfo, TaskContext
     from pyspark.resource import ResourceInformation
 
-    class WorkerTaskContext(BarrierTaskContext):
+    class WorkerTaskContext(BarrierTaskContext):  # type: ignore[misc]
         """Its barrier calls use the workers' own link, where a failure costs no executor."""
 
         def barrier(self) -> None:
@@ -32,7 +32,7 @@ def restore_task_context(task: dict[str, Any], patches: Patches) -> None:
         def getTaskInfos(self) -> list[BarrierTaskInfo]:
             return [BarrierTaskInfo(address) for address in task["addresses"]]
 
-    context = object.__new__(WorkerTaskContext)
+    context: Any = object.__new__(WorkerTaskContext)
     vars(context).update(task["fields"], _cpuAmount=Decimal(task["fields"]["_cpus"]))
     context._resources = {
         name: ResourceInformation(name, addresses) for name, addresses in task["resources"].items()

@@ -152,7 +152,7 @@ def b8_several_inputs_and_outputs():
         loss_weights={"size": 0.3, "kind": 2.0},
         metrics={"kind": ["accuracy"]},
     )
-    return fitted(model, {"a": x, "b": other}, {"size": y, "kind": label}, batch_size=16)
+    return fitted(model, {"a": x, "b": other}, {"size": y, "kind": label}, batch_size=15)
 
 
 @case
@@ -291,7 +291,7 @@ def _drawn(seed):
     _, keras = load()
     random = np.random.default_rng(seed)
     count, size = int(random.integers(1, 60)), int(random.integers(1, 20))
-    name = ["SGD", "Adam", "RMSprop", "Adagrad", "Nadam", "Adamax"][seed % 6]
+    name = ["SGD", "Adam", "RMSprop", "Adagrad", "Ftrl", "Adamax"][seed % 6]
     weights = weights_for(count) * (random.random(count) > 0.2) if random.random() < 0.6 else None
     model = dense(getattr(keras.optimizers, name)(0.01))
     return fitted(model, *rows(count, seed), sample_weight=weights, batch_size=size)
