@@ -2,10 +2,15 @@
 
 import contextlib
 import os
+import subprocess
+import sys
+import types
 
 import pytest
 from hypothesis import settings
 
+from spark_tf_runner._core import door
+from spark_tf_runner._driver import attempt
 from spark_tf_runner.testing import local_cluster
 
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -38,9 +43,41 @@ def clusters():
 @pytest.fixture(scope="module")
 def spark(clusters):
     """Two executors with one core each."""
-    return clusters.get(workers=2)
+    return clusters.get(workers=2, conf={"spark.driver.maxResultSize": "32m"})
 
 
 @pytest.fixture(scope="module")
 def no_spark(clusters):
     clusters.close()
+
+
+@pytest.fixture
+def python(pytestconfig, tmp_path):
+    """Starts this interpreter with the given arguments, and ends what is still running."""
+    started = []
+
+    def start(*arguments, env=None, **options):
+        variables = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath), **(env or {})}
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": tmp_path}
+        command = [sys.executable, *map(str, arguments)]
+        started.append(
+            subprocess.Popen(command, env=variables, text=True, **{**defaults, **options})
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def no_live_channel(monkeypatch):
+    """The port that the workers are told to reach the driver at is closed."""
+
+    class Closed(door.Door):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.stop_listening()
+
+    monkeypatch.setattr(attempt, "door", types.SimpleNamespace(Door=Closed))

@@ -71,7 +71,7 @@ def run_cases(cases, replicas=1):
 
     _, keras = load()
     results = {}
-    with two_replicas().scope() if replicas == 2 else contextlib.nullcontext():
+    with replicas_on_cpus(2).scope() if replicas == 2 else contextlib.nullcontext():
         for name, case in cases.items():
             keras.utils.set_random_seed(1)
             try:
@@ -83,19 +83,21 @@ def run_cases(cases, replicas=1):
     return results
 
 
-def two_replicas():
-    """A strategy with two logical CPUs a worker, standing in for two GPUs."""
+def replicas_on_cpus(count):
+    """A strategy with logical CPUs that stand in for this worker's GPUs."""
     from tensorflow.python.distribute import collective_all_reduce_strategy
 
     tf, _ = load()
     (cpu,) = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
+    )
 
     def local_devices(self, resolver, worker):
-        return tuple(f"{worker}/device:CPU:{index}" for index in range(2)), "CPU"
+        return tuple(f"{worker}/device:CPU:{index}" for index in range(count)), "CPU"
 
     extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
     extended._initialize_local_devices = local_devices
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    assert len(strategy.extended.worker_devices) == 2
+    assert len(strategy.extended.worker_devices) == count
     return strategy

@@ -1,0 +1,65 @@
+import errno
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spark_tf_runner._core import snapshot
+from spark_tf_runner._storage import RunStorage
+
+STATE = {"epoch": 2, "logs": {0: {"loss": 0.5}}, "variables": [np.arange(3.0)], "seen": ({1}, None)}
+plain = st.recursive(
+    st.none() | st.integers() | st.text() | st.floats(allow_nan=False),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner)
+    ),
+)
+
+
+def written(state, run="run"):
+    file = io.BytesIO()
+    snapshot.write(file, run, state)
+    return file.getvalue()
+
+
+@given(plain)
+def test_state_comes_back_as_it_was(value):
+    assert snapshot.read(io.BytesIO(written({"value": value})), "run") == {"value": value}
+
+
+def test_format_1_still_opens():
+    with Path(__file__).with_name("format-1.zip").open("rb") as file:
+        np.testing.assert_equal(snapshot.read(file, "run"), STATE)
+
+
+@given(st.data())
+def test_a_file_that_is_cut_short_is_never_used(data):
+    whole = written(STATE)
+    with pytest.raises(snapshot.UnusableError, match="damaged"):
+        snapshot.read(io.BytesIO(whole[: data.draw(st.integers(0, len(whole) - 1))]), "run")
+
+
+def test_another_runs_state_or_a_later_format_is_never_used(monkeypatch):
+    with pytest.raises(snapshot.UnusableError, match="another run"):
+        snapshot.read(io.BytesIO(written(STATE, "other")), "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshot, "FORMAT_VERSION", 2)
+        later = written(STATE)
+    with pytest.raises(snapshot.UnusableError, match="format 2"):
+        snapshot.read(io.BytesIO(later), "run")
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_write_that_fails_leaves_the_earlier_state(tmp_path, scheme):
+    storage = RunStorage(f"{scheme}{tmp_path}", "run")
+    with storage.write("state") as file:
+        snapshot.write(file, "run", STATE)
+    with pytest.raises(OSError, match="full"), storage.write("state") as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "full")
+    with storage.read("state") as file:
+        np.testing.assert_equal(snapshot.read(file, "run"), STATE)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["state"]

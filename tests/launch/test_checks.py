@@ -1,0 +1,43 @@
+import pytest
+
+from spark_tf_runner import ConfigError
+from spark_tf_runner._core.options import Options
+from spark_tf_runner._launch import spark_checks
+from spark_tf_runner._supervisor import diagnosis
+
+TASK = "spark.task.resource.gpu.amount"
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "named"),
+    [
+        ({}, {"use_gpu": True}, TASK),
+        ({TASK: "1"}, {"use_gpu": True, "gpu_resource_name": "tpu"}, "resource.tpu.amount"),
+        ({"spark.executor.resource.gpu.amount": "2"}, {}, TASK),
+        ({TASK: "0.5"}, {}, "whole number"),
+    ],
+)
+def test_unusable_gpu_settings_are_named(settings, options, named):
+    with pytest.raises(ConfigError, match=named):
+        spark_checks.task_gpus(settings.get, Options(**options))
+
+
+def test_cpu_runs_ignore_the_gpu_settings():
+    assert spark_checks.task_gpus({TASK: "0.5"}.get, Options(use_gpu=False)) == 0
+
+
+def test_dynamic_allocation_is_named():
+    with pytest.raises(ConfigError, match=r"spark\.dynamicAllocation\.enabled"):
+        spark_checks.check_cluster({"spark.dynamicAllocation.enabled": "True"}.get)
+
+
+def test_hosts_with_different_versions_are_named():
+    ranks = [
+        {"host": host, "python": "/bin/python", "versions": {"Keras": version}}
+        for host, version in (("a", "3.9"), ("b", "3.9"), ("c", "3.12"))
+    ]
+    assert diagnosis.version_conflict(ranks[:2]) is None
+    assert (
+        "a has Keras 3.9 (/bin/python), but rank 2 on c has 3.12"
+        in diagnosis.version_conflict(ranks).message
+    )
