@@ -1,0 +1,97 @@
+"""A standalone Spark cluster whose hosts are network namespaces, joined by a bridge in the first."""
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+import sys
+
+from pyspark.find_spark_home import _find_spark_home
+
+from spark_tf_runner._core import net
+
+_BECOME_HOST = 'mount --bind "$1" /etc/hosts && hostname "$2" && shift 2 && exec "$@"'
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+class Hosts(contextlib.ExitStack):
+    """Host 0 has the master and the driver. Each host's own name resolves to 127.0.1.1."""
+
+    def __init__(self, folder, root, version):
+        super().__init__()
+        self.folder, self.root, self.version = folder, root, version
+        self.names = [f"stfr-{secrets.token_hex(4)}" for _ in range(3)]
+        self.ips = [f"10.77.0.{n}" if version == 4 else f"fd77::{n}" for n in (1, 2, 3)]
+        self.master = f"spark://{net.join(self.ips[0], 7077)}"
+
+    def wire(self):
+        hub = self.names[0]
+        for at, (name, address) in enumerate(zip(self.names, self.ips, strict=True)):
+            ip("netns", "add", name)
+            self.callback(ip, "netns", "delete", name)
+            if at:
+                ip(
+                    "-n",
+                    hub,
+                    "link",
+                    "add",
+                    f"to{at}",
+                    "type",
+                    "veth",
+                    "peer",
+                    "eth0",
+                    "netns",
+                    name,
+                )
+                ip("-n", hub, "link", "set", f"to{at}", "master", "eth0", "up")
+            else:
+                ip("-n", hub, "link", "add", "eth0", "type", "bridge")
+            mask = [f"{address}/24"] if self.version == 4 else [f"{address}/64", "nodad"]
+            ip("-n", name, "address", "add", *mask, "dev", "eth0")
+            for device in ("lo", "eth0"):
+                ip("-n", name, "link", "set", device, "up")
+
+    def cut(self, host):
+        ip("-n", self.names[0], "link", "set", f"to{host}", "down")
+
+    def start(self, host, *command, **options):
+        name, table = f"host{host}", self.folder / f"hosts{host}"
+        others = "".join(f"{each} peer{at}\n" for at, each in enumerate(self.ips))
+        table.write_text(f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n{others}")
+        env = {key: value for key, value in os.environ.items() if key != "SPARK_LOCAL_IP"}
+        java = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+        if self.version == 6:
+            java += " -Djava.net.preferIPv6Addresses=true"
+            env.update(SPARK_LOCAL_IP=self.ips[host], SPARK_PREFER_IPV6="true")
+        env.update(
+            JAVA_TOOL_OPTIONS=java,
+            PYSPARK_PYTHON=sys.executable,
+            PYTHONPATH=str(self.root),
+            SPARK_HOME=_find_spark_home(),
+            SPARK_LOCAL_DIRS=str(self.folder / name),
+        )
+        enter = ["ip", "netns", "exec", self.names[host], "unshare", "--uts", "sh", "-c"]
+        command = [*enter, _BECOME_HOST, "sh", table, name, *command]
+        process = subprocess.Popen(
+            command, env=env, cwd=self.folder, start_new_session=True, **options
+        )
+        self.callback(process.wait)
+        self.callback(_end_group, process.pid)
+        return process
+
+    def start_spark(self):
+        launch = f"{_find_spark_home()}/bin/spark-class"
+        deploy = "org.apache.spark.deploy"
+        self.start(0, launch, f"{deploy}.master.Master", "--port", "7077")
+        for host in (1, 2):
+            work = ["--cores", "1", "--memory", "1g", "--work-dir", self.folder / f"work{host}"]
+            self.start(host, launch, f"{deploy}.worker.Worker", *work, self.master)
+
+
+def _end_group(group):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

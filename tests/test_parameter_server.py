@@ -1,0 +1,80 @@
+import json
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+from spark_tf_runner import ConfigError, ParameterServerRunner, get_context
+from spark_tf_runner._launch.launcher import Demand
+from tests import watching
+from tests.keras import toys
+
+
+def test_only_workers_get_gpus():
+    assert Demand(2, ("chief", "worker", "worker", "ps", "data")).plan(4).gpus == [0, 1, 1, 0, 0]
+
+
+def kill(role):
+    """In local mode the chief's siblings are the run's other processes."""
+    port = int(json.loads(os.environ["TF_CONFIG"])["cluster"][role][0].rpartition(":")[2])
+    siblings = psutil.Process().parent().children()
+    (victim,) = (each for each in siblings if port in watching.listening_ports(each.pid))
+    victim.send_signal(signal.SIGKILL)
+
+
+def test_a_worker_comes_back_in_place_and_a_lost_ps_restarts_the_run(no_spark, tmp_path):
+    def train():
+        tf, _ = toys.load()
+        context, steps = get_context(), tf.Variable(0)
+        manager = tf.train.CheckpointManager(
+            tf.train.Checkpoint(steps=steps), context.storage_path, 2
+        )
+        manager.restore_or_initialize()
+        step, first = tf.function(lambda: steps.assign_add(1)), int(steps.numpy())
+        for done in range(first, 30, 10):
+            if context.attempt == 0 and done:
+                kill("worker" if done == 10 else "ps")
+            for _ in range(10):
+                context.coordinator.schedule(step)
+            context.coordinator.join()
+            manager.save()
+        return context.attempt, context.role, first, int(steps.numpy())
+
+    def evaluate(path):
+        tf, _ = toys.load()
+        get_context().report(seen=tf.train.load_variable(path, "steps/.ATTRIBUTES/VARIABLE_VALUE"))
+
+    options = {"storage_path": tmp_path, "max_restarts": 1, "timeout": 180, "local_mode": True}
+    runner = ParameterServerRunner(1, evaluator=evaluate, **options)
+    assert runner.run(train) == (1, "chief", 20, 30)
+    assert runner.last_run.history["seen"][-1] == 30
+    assert "Rank 2" in repr(runner.last_run).splitlines()[1]
+
+
+@pytest.fixture(scope="module")
+def spark(clusters):
+    return clusters.get(workers=1, cores=3)
+
+
+def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark):
+    pytest.importorskip("tf_keras")
+
+    def train(rows):
+        _, keras = toys.load()
+        layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((1,)), layer])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        model.fit(rows.to_tf(["id"], ["id"], batch_size=3).repeat(), steps_per_epoch=1, epochs=2)
+        return model.get_weights()[0].item()
+
+    runner = ParameterServerRunner(1, env={"TF_USE_LEGACY_KERAS": "1"}, timeout=180)
+    left = 1 - 0.1 * 2 * (1 + 4 + 9) / 3  # Each step leaves this much of the way to 1.
+    np.testing.assert_allclose(runner.run(train, rows=spark.range(1, 4)), 1 - left**2, 1e-5)
+    assert len(runner.last_run.history["loss"]) == 2
+
+
+def test_keras_3_fit_fails_at_once_and_points_to_what_works(spark):
+    with pytest.raises(ConfigError, match=r"custom loop.*tf-keras"):
+        ParameterServerRunner(1, timeout=180).run(lambda: toys.dense().fit(*toys.rows(8)))
