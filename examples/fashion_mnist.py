@@ -28,7 +28,7 @@ def load():
     ]
 
 
-def train(images, labels, epochs, callbacks=None):
+def build():
     import tensorflow as tf
 
     keras = tf.keras
@@ -46,7 +46,12 @@ def train(images, labels, epochs, callbacks=None):
         ]
     )
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(images, labels, batch_size=128, epochs=epochs, callbacks=callbacks, verbose=2)
+    return model
+
+
+def train(images, labels, epochs):
+    model = build()
+    model.fit(images, labels, batch_size=128, epochs=epochs, verbose=2)
     return model
 
 

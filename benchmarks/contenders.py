@@ -1,0 +1,52 @@
+"""The ways of running a job that are compared."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from spark_tf_runner import MirroredStrategyRunner
+from spark_tf_runner.testing import local_cluster
+
+OURS, OLDER, PLAIN, LIMIT = "spark-tf-runner", "older tool", "one process", "limit"
+_PROGRAM = """
+import json, os, sys
+cores = sorted(os.sched_getaffinity(0))[: int(sys.argv[3])]
+os.sched_setaffinity(0, cores)
+from benchmarks import jobs
+print(json.dumps(getattr(jobs, sys.argv[1])(**json.loads(sys.argv[2]))))
+"""
+
+
+def cluster(*, reuse: bool = False, cores: int = 1) -> contextlib.AbstractContextManager[Any]:
+    """Without `reuse` the older tool gets a new process too, so that its peak memory is one job's."""
+    conf = {
+        "spark.executorEnv.TF_USE_LEGACY_KERAS": "1",  # The only way that the older tool can fit.
+        "spark.executorEnv.TF_CPP_MIN_LOG_LEVEL": "3",
+        "spark.executor.extraJavaOptions": "",
+        "spark.python.worker.reuse": str(reuse),
+    }
+    return local_cluster(2, cores, conf=conf)
+
+
+def ours(slots: int = 2, logs: Any = "none") -> MirroredStrategyRunner:
+    env = {"TF_USE_LEGACY_KERAS": "0"}
+    return MirroredStrategyRunner(slots, env=env, logs=logs, start_timeout=600, timeout=1800)
+
+
+def run(contender: str, job: Callable[..., Any], **kwargs: Any) -> Any:
+    if contender == OURS:
+        return ours().run(job, **kwargs)
+    if contender == OLDER:
+        import spark_tensorflow_distributor as older
+
+        return older.MirroredStrategyRunner(num_slots=2, use_gpu=False).run(job, **kwargs)
+    cores, kwargs = ("1", {**kwargs, "part": 2}) if contender == LIMIT else ("2", kwargs)
+    command = [sys.executable, "-c", _PROGRAM, job.__name__, json.dumps(kwargs), cores]
+    env = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    return json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)

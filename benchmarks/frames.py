@@ -1,0 +1,92 @@
+"""Getting a DataFrame to the workers, and training from it."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import contenders, jobs, report
+from benchmarks.launching import seconds
+from spark_tf_runner import Shard, get_context
+
+COLUMNS = [f"x{at}" for at in range(30)]
+SMALL, LARGE = 500_000, 5_000_000
+
+
+def _drain(batches: Iterable[Any]) -> Iterator[Any]:
+    for _ in batches:
+        pass
+    return iter(())
+
+
+def _one_epoch(rows: Shard) -> dict[str, float]:
+    peak, over = [0.0], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.02):
+            peak[0] = max(peak[0], jobs.memory("RssAnon"))
+
+    threading.Thread(target=watch).start()
+    began = time.perf_counter()
+    data = rows.to_tf(COLUMNS, "y", batch_size=2048, shuffle=True)
+    jobs.build("tabular", len(COLUMNS)).fit(data, verbose=0)
+    over.set()
+    return {"epoch": time.perf_counter() - began, "MiB": peak[0]}
+
+
+def _disk_and_memory(rows: Shard) -> dict[str, float]:
+    table = np.concatenate(get_context().all_gather(rows.to_pandas().to_numpy("float32")))
+    x, y = np.ascontiguousarray(table[:, :-1]), table[:, -1].astype("int32")
+    data = rows.to_tf(COLUMNS, "y", batch_size=256, shuffle=True)
+    return {
+        "disk": jobs.epoch_seconds(jobs.build("tabular", len(COLUMNS)), data),
+        "memory": jobs.epoch_seconds(jobs.build("tabular", len(COLUMNS)), x, y, batch_size=256),
+    }
+
+
+def frames(repeats: int) -> None:
+    samples = report.Samples()
+    with contenders.cluster(reuse=True) as spark, tempfile.TemporaryDirectory() as folder:
+        tables = {}
+        for count in (SMALL, LARGE):
+            floats = [f"float(rand({at})) AS {name}" for at, name in enumerate(COLUMNS)]
+            made = spark.range(0, count, 1, 8).selectExpr(*floats, "int(id % 10) AS y")
+            made.write.parquet(f"{folder}/{count}")
+            tables[count] = spark.read.parquet(f"{folder}/{count}")
+        tables[SMALL].repartition(2).mapInArrow(_drain, "y int").collect()  # Warms the JVMs up.
+        for _, count in itertools.product(range(repeats), tables):
+            bare = seconds(tables[count].repartition(2).mapInArrow(_drain, "y int").collect)
+            runner = contenders.ours()
+            measured = runner.run(_one_epoch, rows=tables[count])
+            timings = runner.last_run.timings if runner.last_run else {}
+            dealt = timings["waiting for slots"] + timings["preparing data"]
+            samples.add(str(count), bare=bare, dealt=dealt, total=timings["total"], **measured)
+            if count == SMALL:
+                samples.add(**runner.run(_disk_and_memory, rows=tables[count].limit(200_000)))
+    small, large, median = str(SMALL), str(LARGE), samples.median
+    names = {
+        "bare": "bare drain, s",
+        "dealt": "to the workers, s",
+        "total": "run of one epoch, s",
+        "MiB": "private memory, MiB",
+    }
+    report.table(
+        ["Rows of 30 floats", f"{SMALL:,}", f"{LARGE:,}", "ratio"],
+        [
+            [
+                text,
+                samples.cell(small, name),
+                samples.cell(large, name),
+                median(large, name) / median(small, name),
+            ]
+            for name, text in names.items()
+        ],
+    )
+    print(f"To the workers / bare drain: {median(large, 'dealt') / median(large, 'bare'):.2f}")
+    print(f"Speed from to_tf / from arrays: {median('memory') / median('disk'):.2f}")

@@ -1,0 +1,90 @@
+"""Start-up, growth with the number of workers, and large results."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import contenders, jobs, report
+from benchmarks.contenders import OLDER, OURS
+
+
+def seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    began = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - began
+
+
+def _reset_peak() -> float:
+    Path("/proc/self/clear_refs").write_text("5")
+    return jobs.memory()
+
+
+def startup(repeats: int) -> None:
+    samples, importing = (
+        report.Samples(),
+        [sys.executable, "-c", "import os, tensorflow; os._exit(0)"],
+    )
+    for _, who in itertools.product(range(repeats), (OURS, OLDER)):
+        samples.add("import", s=seconds(subprocess.run, importing, capture_output=True))
+        with contenders.cluster(reuse=True):
+            for which in ("first", "later", "later"):
+                samples.add(who, **{which: seconds(contenders.run, who, lambda: None)})
+    report.table(
+        ["Seconds for an empty function", "first run", "later run"],
+        [[who, samples.cell(who, "first"), samples.cell(who, "later")] for who in (OURS, OLDER)],
+    )
+    print(f"Importing TensorFlow: {samples.cell('import', 's')} s")
+
+
+def scaling(repeats: int) -> None:
+    samples, sizes = report.Samples(), ("2", "4", "8", "32")
+    with contenders.cluster(reuse=True, cores=16):
+        contenders.ours(2).run(lambda: None)
+        for _, size in itertools.product(range(repeats), sizes):
+            before, runner = _reset_peak(), contenders.ours(int(size))
+            samples.add(size, s=seconds(runner.run, lambda: None), MiB=jobs.memory() - before)
+            if size != "32":
+                samples.add(size, ms=runner.run(jobs.steps, name="tabular")["ms"])
+    report.table(
+        ["Workers", "tabular, ms a step", "empty run, s", "driver's growth, MiB"],
+        [
+            [
+                size,
+                samples.cell(size, "ms") if size != "32" else "",
+                samples.cell(size, "s"),
+                samples.cell(size, "MiB"),
+            ]
+            for size in sizes
+        ],
+    )
+
+
+def _gigabyte(note: Path) -> Any:
+    supervisor = os.getppid()
+    before = _reset_peak() + jobs.memory("VmRSS", supervisor)
+    atexit.register(
+        lambda: note.write_text(str(jobs.memory() + jobs.memory(pid=supervisor) - before))
+    )
+    return np.ones(1 << 30, np.uint8)
+
+
+def result(repeats: int) -> None:
+    samples = report.Samples()
+    with contenders.cluster(), tempfile.TemporaryDirectory() as folder:
+        for _ in range(repeats):
+            before, note = _reset_peak(), Path(folder, "growth")
+            assert contenders.ours().run(_gigabyte, note=note).nbytes == 1 << 30
+            samples.add(driver=jobs.memory() - before, executor=float(note.read_text()))
+    print(f"A result of 1024 MiB raises the peak by {samples.cell('driver')} MiB on the driver,")
+    print(f"and by {samples.cell('executor')} MiB in a worker and its supervisor")
