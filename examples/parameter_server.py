@@ -1,4 +1,4 @@
-"""Handwritten digits with every role: a chief, two workers, a ps, a data worker and an evaluator."""
+"""Handwritten digits with every role: chief, workers, ps, data worker and evaluator."""
 
 import tempfile
 

@@ -31,7 +31,7 @@ LATEST_MOMENT, PATIENCE = 8, 30
 
 
 def train(fault, rank, when):
-    def strike(*_):
+    def strike(batch=None, logs=None):
         if get_context().rank == rank and time.time() > when:
             if fault == "raise":
                 raise ValueError("injected")

@@ -20,7 +20,8 @@ with strategy.scope():
     model = keras.Sequential([keras.Input((1,)), layer])
     model.compile(keras.optimizers.SGD(0.1), "mse")
 model.fit(x, y, verbose=0)
-print("said", json.dumps([sys.argv[1:], strategy.num_replicas_in_sync, layer.kernel.numpy().item()]))
+weight = layer.kernel.numpy().item()
+print("said", json.dumps([sys.argv[1:], strategy.num_replicas_in_sync, weight]))
 """
 ARGUMENTS = ["--num-slots", "$(touch x); 'a b'", "--", ""]
 

@@ -115,6 +115,8 @@ class Resume:
             callback = next((each for each in unused if type(each).__name__ == kind), None)
             if callback is not None:
                 unused.remove(callback)
+                if getattr(callback, "monitor_op", True) is None and "best" in kept:
+                    callback._set_monitor_op()  # Or Keras would do it later, to restored values.
                 for name, value in {} if self._is_csv(callback) else kept.items():
                     _put_back(callback, name, value)
         random.setstate(mine["random"][0])

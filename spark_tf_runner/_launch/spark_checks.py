@@ -113,7 +113,8 @@ def explain(error: BaseException) -> Failure:
     lines = [
         line.strip() for line in text.splitlines() if not re.match(r"\s*(at |\.\.\. |$)", line)
     ]
-    gist = next((line for line in lines if "SparkException" in line), lines[0] if lines else "")
+    lines = [line.removeprefix("Caused by: ") for line in lines if "awaitResult" not in line]
+    gist = next((line for line in lines if re.search(r"Spark\w*Exception", line)), "".join(lines[:1]))
     gist = re.sub(r"^(: )?\(?org\.apache\.spark\.\w+[:)] ", "", gist)[:400]
     if re.search("cancelled|CANCELED|SparkContext was shut down", gist):
         return Failure(Cause.CANCELLED, f"The run's Spark job was cancelled: {gist}")

@@ -41,7 +41,10 @@ def _versions() -> dict[str, str]:
 
 def _work(control: Control, files: Layout, setup: dict[str, Any], patches: Patches) -> None:
     spec, rank = Spec(**setup["spec"]), setup["rank"]
+    gc.disable()  # The import makes a million objects and little garbage.
     versions = _versions()
+    gc.freeze()
+    gc.enable()
 
     import wrapt
 

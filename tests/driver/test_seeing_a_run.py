@@ -75,7 +75,8 @@ from spark_tf_runner import MirroredStrategyRunner
 from tests.keras import toys
 
 def train():
-    slow = toys.load()[1].callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep(0.2))
+    slow = toys.load()[1].callbacks.Callback()
+    slow.on_train_batch_end = lambda batch, logs: time.sleep(0.2)
     toys.dense().fit(*toys.rows(40), batch_size=4, callbacks=[slow])
 
 print(MirroredStrategyRunner(2, local_mode=True).run(train))

@@ -1,4 +1,4 @@
-"""A standalone Spark cluster whose hosts are network namespaces, joined by a bridge in the first."""
+"""A standalone Spark cluster whose hosts are network namespaces, joined by a bridge."""
 
 import contextlib
 import os

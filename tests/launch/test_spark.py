@@ -36,6 +36,7 @@ def test_a_worker_has_all_that_a_plain_task_has(spark, tmp_path, capsys, caplog)
 
             task, context = BarrierTaskContext.get(), get_context()
             strategy = tf.distribute.get_strategy()
+            one = tf.function(lambda: strategy.run(lambda: tf.ones(())), autograph=False)
             counter.add(context.rank + 1)
             task.barrier()
             print("hello from", context.rank)
@@ -45,7 +46,7 @@ def test_a_worker_has_all_that_a_plain_task_has(spark, tmp_path, capsys, caplog)
                 {
                     "found": [*found, bool(equal_cases.CASES)],
                     "gathered": task.allGather(str(task.partitionId())),
-                    "sum": float(strategy.reduce("SUM", strategy.run(lambda: tf.ones(())), None)),
+                    "sum": float(strategy.reduce("SUM", one(), None)),
                     "task": json.loads(os.environ["TF_CONFIG"])["task"],
                     "env": [os.environ[name] for name in ("KEY", "TF_FORCE_GPU_ALLOW_GROWTH")],
                     "proxy": urllib.request.getproxies()["http"],
