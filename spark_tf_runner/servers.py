@@ -47,7 +47,7 @@ def start_servers(
     workers = whole_number("num_workers", num_workers, 1)
     demand = Demand(workers, ("worker",) * workers + ("ps",) * whole_number("num_ps", num_ps, 0))
     standing = Standing(demand, Options.among(locals()), spark)
-    with Patches() as patches, standing.up(seconds("lifetime", lifetime)) as cluster:
+    with standing.up(seconds("lifetime", lifetime)) as cluster, Patches() as patches:
         hosts = [net.host_of(address) for job in cluster.values() for address in job]
         here = net.source_toward(hosts[0]) or net.LOOPBACK
         fail_fast = {"GRPC_FAIL_FAST": os.environ.get("GRPC_FAIL_FAST", "use_caller")}
@@ -60,9 +60,6 @@ def start_servers(
 
         standing.when_down(client.install(here, patches))
         spec = tf.train.ClusterSpec(cluster)
-        resolvers = tf.distribute.cluster_resolver
         accelerators = {"GPU": 1} if standing.has_gpus else None
-        resolver = resolvers.SimpleClusterResolver(
-            spec, num_accelerators=accelerators, rpc_layer="grpc"
-        )
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(spec, num_accelerators=accelerators)
         yield _Servers(spec, resolver)

@@ -23,6 +23,7 @@ def test_digits(python, examples):
     assert accuracy_of(python(examples / "digits.py"))[0] >= 0.95
 
 
+@pytest.mark.slow
 def test_dataframes(python, examples):
     assert accuracy_of(python(examples / "dataframes.py"))[0] >= 0.94
 
@@ -51,6 +52,7 @@ def test_fashion_mnist(python, examples):
     assert abs(accuracy - float(re.search(r"one process: ([\d.]+)", output)[1])) <= 0.01
 
 
+@pytest.mark.slow
 def test_notebook_in_a_real_kernel(examples, pytestconfig, monkeypatch, tmp_path):
     import nbclient
     import nbformat

@@ -24,6 +24,7 @@ from spark_tf_runner._driver.display import Display
 from spark_tf_runner._driver.observer import Observer
 from spark_tf_runner._driver.tracking import Tracker
 from spark_tf_runner._launch.launcher import Launcher
+from spark_tf_runner._launch.local import LocalLauncher
 from spark_tf_runner._storage import RESULT, RunStorage
 from spark_tf_runner._supervisor.hub import OUT_OF_TIME
 from spark_tf_runner.errors import RunnerError
@@ -103,7 +104,8 @@ def execute(
     with _claimed(spec) as storage, launcher:
         while True:
             observer.begin(spec)
-            observer.phase(record.WAITING)
+            first = record.PREPARING if spec.frames else record.STARTING
+            observer.phase(first if isinstance(launcher, LocalLauncher) else record.WAITING)
             if not launcher.wait_for_slots(deadline, cancel):
                 raise causes.to_error(OUT_OF_TIME, {}, {}, "")
             if spec.frames:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,8 +36,16 @@ def install(own_ip: str, patches: Patches) -> Callable[[Exception], None]:
                 queue._error = error
                 queue._stop_waiting_condition.notify_all()
 
+    def stop() -> None:
+        for cluster in clusters:
+            # It blocks while a worker is being waited for, and a dying coordinator calls it again.
+            stopping = threading.Thread(target=cluster.stop, daemon=True)
+            cluster.stop = lambda: None
+            stopping.start()
+            stopping.join(1)
+
     for name in ("set_server_def", "update_server_def"):
         patches.wrap(eager, name, connect)
     patches.wrap(tf.distribute.coordinator.ClusterCoordinator, "__init__", construct)
-    patches.callback(lambda: [cluster.stop() for cluster in clusters])
+    patches.callback(stop)
     return fail

@@ -46,7 +46,7 @@ def session(given: Any, master: str | None = None) -> Any:
         return SparkSession.builder.remote(master).getOrCreate()
     if not _can_start_spark():
         raise ConfigError(f"Spark needs Java, and none was found. {GET_JAVA}")
-    builder = SparkSession.builder
+    builder = SparkSession.Builder().config("spark.ui.showConsoleProgress", "false")
     try:
         spark = (builder.master(master) if master else builder).getOrCreate()
     except Exception as error:

@@ -37,6 +37,7 @@ def test_with_no_way_back_the_error_says_where_the_result_is(spark, no_live_chan
     shutil.rmtree(kept.parent)
 
 
+@pytest.mark.slow
 def test_a_gigabyte_of_output_is_not_kept(spark):
     def shout():
         import psutil

@@ -18,6 +18,7 @@ from spark_tf_runner import (
     get_context,
     predict,
 )
+from spark_tf_runner._core.patches import environment
 from tests import watching
 from tests.data.test_shards import numbered
 from tests.keras import toys
@@ -44,7 +45,8 @@ def spark(no_spark, pytestconfig):
     (address,) = watching.free_addresses(1)
     command = [sys.executable, "-c", SERVER, address.rpartition(":")[2]]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": pytestconfig.rootpath}
-    with subprocess.Popen(command, **pipes) as server:
+    left_by_pyspark = environment({"SPARK_REMOTE": None, "SPARK_CONNECT_MODE_ENABLED": None})
+    with left_by_pyspark, subprocess.Popen(command, **pipes) as server:
         assert server.stdout.readline() == b"up\n"
         session = SparkSession.Builder().remote(f"sc://{address}").getOrCreate()
         yield session

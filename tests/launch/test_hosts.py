@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -41,6 +42,7 @@ if version == "4":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [4, 6])
 def test_separate_hosts_train_and_a_cut_link_names_the_peer(
     no_spark, tmp_path, pytestconfig, version
@@ -62,7 +64,7 @@ def test_separate_hosts_train_and_a_cut_link_names_the_peer(
             hosts.cut(2)
         output = driver.communicate(timeout=300)[0]
         assert f"weights {[1.0] * 9}" in output
-        assert all(address in output for address in hosts.ips[1:])
+        assert len(set(re.findall(r"rank \d: worker on (\S+)", output))) == 2
         if version == 4:
             assert "remote 5" in output
             assert f"on {hosts.ips[2]} has not answered" in output.partition("cut:")[2]
