@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from benchmarks import frames, launching, training
+from benchmarks import frames, launching, levers, training
 
 PARTS = {
     part.__name__: part
@@ -11,6 +11,7 @@ PARTS = {
         training.steps,
         training.accuracy,
         training.display,
+        levers.levers,
         launching.startup,
         launching.scaling,
         launching.result,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 # The global batch, and the steps of one timed epoch.
-MODELS = {"tabular": (256, 300), "deep": (256, 60), "wide": (256, 15), "cnn": (128, 50)}
-SIZES = {**MODELS, "embedding": (256, 30)}
+MODELS = {"tabular": (256, 150), "deep": (256, 30), "wide": (256, 8), "cnn": (128, 30)}
+SIZES = {**MODELS, "embedding": (256, 20)}
 EPOCHS = 3
 
 

@@ -61,5 +61,7 @@ def start_servers(
         standing.when_down(client.install(here, patches))
         spec = tf.train.ClusterSpec(cluster)
         accelerators = {"GPU": 1} if standing.has_gpus else None
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(spec, num_accelerators=accelerators)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            spec, num_accelerators=accelerators
+        )
         yield _Servers(spec, resolver)

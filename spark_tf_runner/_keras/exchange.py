@@ -113,8 +113,9 @@ class Update:
 
     def finish(self, packed: list[Any]) -> None:
         summed = self._sum(packed)
+        mean = sum(shape.num_elements() for shape in self._shapes) / (len(self._shapes) or 1)
         # XLA would compile anew for each number of sparse rows.
-        if self.step is not None and self.step.compile_update and not self._sparse:
+        if self.step is not None and mean >= self.step.compile_update and not self._sparse:
             tf.function(self._unpack_and_apply, jit_compile=True, autograph=False)(*summed)
         else:
             self._unpack_and_apply(*summed)

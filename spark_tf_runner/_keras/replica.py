@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ class Step:
     share: Any  # This replica's part of the global batch's rows: a float32 scalar, 0 if idle.
     static_rows: Any  # The global batch's rows if one process would know them in its trace, or 1.
     statistics: list[Any] = field(default_factory=list)  # To be averaged with the gradients.
-    compile_update: bool = False
+    compile_update: float = math.inf  # As in xla.Policy.
     weighted: bool = False  # Whether all gradients are known to have been scaled by `share`.
     loss_depth: int = 0
     deferred: list[Any] | None = None  # If a list, the optimizer's calls land here instead.

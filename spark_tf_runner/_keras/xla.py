@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import tensorflow as tf
 from spark_tf_runner._keras import replica
 
 MIN_STEPS = 200  # A shorter fit would spend more on compiling than it got back.
+_LARGE = 100_000  # An update gains only where memory traffic, not the number of ops, is its cost.
 
 # Ops that XLA runs about as fast as TensorFlow's CPU kernels, or faster by fusing them.
 # Convolutions, loops, gathers and string ops are missing on purpose.
@@ -25,13 +27,15 @@ _GAINS = frozenset(
     SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad
     SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
     StatelessRandomGetKeyCounter StatelessRandomUniformV2 StopGradient StridedSlice Sub Sum Tanh
-    TanhGrad Tile Transpose Unpack ZerosLike""".split()  # noqa: SIM905
+    TanhGrad Tile Transpose Unpack ZerosLike ArgMin BatchMatMulV2 Bitcast BitwiseAnd BitwiseOr Ceil
+    ClipByValue Cos Einsum Erfc Expm1 IsFinite IsNan L2Loss Sin Softsign SoftsignGrad Xdivy Xlogy
+    """.split()  # noqa: SIM905
 )
 
 
 @dataclass(frozen=True)
 class Policy:
-    update: bool = False
+    update: float = math.inf  # Compiled if the weights have this many elements on average.
     gradients: bool = False  # If the ops gain by it.
     forced: bool = False
 
@@ -39,9 +43,8 @@ class Policy:
 def choose(asked: Any, steps: float, *, on_cpu: bool, fixed_shapes: bool) -> Policy:
     """`asked` is what the user passed as `jit_compile`."""
     if asked not in ("auto", None):
-        return Policy(bool(asked), bool(asked), bool(asked))
-    worth_it = on_cpu and steps >= MIN_STEPS
-    return Policy(worth_it, worth_it and fixed_shapes)
+        return Policy(0, True, True) if asked else Policy()
+    return Policy(_LARGE, fixed_shapes) if on_cpu and steps >= MIN_STEPS else Policy()
 
 
 def run_in_two_halves(train_step: Callable[[Any], Any], piece: Any, *, forced: bool) -> bool:

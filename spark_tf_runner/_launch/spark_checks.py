@@ -114,7 +114,9 @@ def explain(error: BaseException) -> Failure:
         line.strip() for line in text.splitlines() if not re.match(r"\s*(at |\.\.\. |$)", line)
     ]
     lines = [line.removeprefix("Caused by: ") for line in lines if "awaitResult" not in line]
-    gist = next((line for line in lines if re.search(r"Spark\w*Exception", line)), "".join(lines[:1]))
+    gist = next(
+        (line for line in lines if re.search(r"Spark\w*Exception", line)), "".join(lines[:1])
+    )
     gist = re.sub(r"^(: )?\(?org\.apache\.spark\.\w+[:)] ", "", gist)[:400]
     if re.search("cancelled|CANCELED|SparkContext was shut down", gist):
         return Failure(Cause.CANCELLED, f"The run's Spark job was cancelled: {gist}")

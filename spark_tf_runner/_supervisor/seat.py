@@ -44,6 +44,7 @@ def worker_environment(
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "TF_CPP_MIN_LOG_LEVEL": "1",
         "KERAS_BACKEND": "tensorflow",
+        "MALLOC_ARENA_MAX": str(cpus + 1),  # Or each thread would keep buffers of its own.
         **_ALLOCATOR,
     }
     if not gpus:  # Beside a GPU the cores feed it, and TensorFlow's own choice is better.

@@ -113,7 +113,9 @@ def test_a_stall_is_warned_of_and_then_ended_with_each_ranks_stack(
 def test_slow_silent_steps_are_no_stall_but_timeout_ends_them(spark):
     def train():
         _, keras = toys.load()
-        slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.2))
+        slow = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: time.sleep(0.2)
+        )
         toys.dense().fit(*toys.rows(9000), batch_size=2, verbose=0, callbacks=[slow])
 
     with pytest.raises(RunTimeoutError, match=r"(?s)within its timeout.*Stack of rank 0"):

@@ -280,6 +280,14 @@ def long_fit_that_xla_compiles():
 
 
 @case
+def long_fit_of_large_weights():
+    _, keras = load()
+    model = dense(keras.optimizers.SGD(0.01), middle=[keras.layers.Dense(n) for n in (999, 999)])
+    stop = keras.callbacks.EarlyStopping("loss", min_delta=10, mode="min")
+    return fitted(model, *rows(17), batch_size=8, epochs=100, callbacks=[stop])
+
+
+@case
 def jit_compile_and_run_eagerly():
     return [
         fitted(dense(**{option: True}), *rows(9), batch_size=8)

@@ -13,8 +13,6 @@ from spark_tf_runner import MirroredStrategyRunner
 from tests.keras import checked_cases, equal_cases
 from tests.keras.toys import run_cases
 
-pytestmark = pytest.mark.matrix
-
 EVERYTHING = {**equal_cases.CASES, **checked_cases.CASES}
 LEGACY = {"TF_USE_LEGACY_KERAS": "1"}
 NOT_IN_LEGACY = ("b4_gradient_accumulation", "b8_other_reductions", "b10_", "a_small_model")
@@ -107,7 +105,12 @@ def assert_equal(actual, expected, where=""):
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"), [(layout, name) for layout in LAYOUTS for name in LAYOUTS[layout][1]]
+    ("layout", "name"),
+    [
+        pytest.param(layout, name, marks=[pytest.mark.matrix] * (layout != "3 local workers"))
+        for layout in LAYOUTS
+        for name in LAYOUTS[layout][1]
+    ],
 )
 def test_training_is_right_on_every_rank(launch, reference, layout, name):
     results, run = launch(layout)
