@@ -58,7 +58,7 @@ def spark(clusters):
     return clusters.get(workers=1, cores=3)
 
 
-def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark):
+def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark, monkeypatch):
     pytest.importorskip("tf_keras")
 
     def train(rows):
@@ -69,7 +69,8 @@ def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark):
         model.fit(rows.to_tf(["id"], ["id"], batch_size=3).repeat(), steps_per_epoch=1, epochs=2)
         return model.get_weights()[0].item()
 
-    runner = ParameterServerRunner(1, env={"TF_USE_LEGACY_KERAS": "1"}, timeout=180)
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    runner = ParameterServerRunner(1, timeout=180)
     left = 1 - 0.1 * 2 * (1 + 4 + 9) / 3  # Each step leaves this much of the way to 1.
     np.testing.assert_allclose(runner.run(train, rows=spark.range(1, 4)), 1 - left**2, 1e-5)
     assert len(runner.last_run.history["loss"]) == 2

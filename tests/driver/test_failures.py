@@ -110,16 +110,22 @@ def test_a_stall_is_warned_of_and_then_ended_with_each_ranks_stack(
     watching.assert_nothing_is_left(tmp_path)
 
 
-def test_slow_silent_steps_are_no_stall_but_timeout_ends_them(spark):
+def test_a_long_compile_and_slow_silent_steps_are_no_stall_but_timeout_ends_them(spark):
+    def slow_to_trace():
+        until = time.monotonic() + 5
+        while time.monotonic() < until:
+            pass
+
     def train():
-        _, keras = toys.load()
+        tf, keras = toys.load()
+        tf.function(slow_to_trace, autograph=False)()
         slow = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: time.sleep(0.2)
         )
         toys.dense().fit(*toys.rows(9000), batch_size=2, verbose=0, callbacks=[slow])
 
     with pytest.raises(RunTimeoutError, match=r"(?s)within its timeout.*Stack of rank 0"):
-        MirroredStrategyRunner(2, stall_timeout=3, timeout=16).run(train)
+        MirroredStrategyRunner(2, stall_timeout=3, timeout=22).run(train)
 
 
 def test_a_rank_that_returns_while_another_waits_is_named(spark):

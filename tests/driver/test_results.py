@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from spark_tf_runner import ConfigError, MirroredStrategyRunner, get_context
+from spark_tf_runner._driver.attempt import Attempt
+from tests import watching
 
 SIZE = 40 << 20
 
@@ -53,3 +55,22 @@ def test_a_gigabyte_of_output_is_not_kept(spark):
     assert runner.run(shout) < 50 << 20
     assert runner.last_run.logs(0).endswith("x\nthe end\n")
     assert len(runner.last_run.logs(0)) < 1 << 19
+
+
+def test_training_goes_on_when_the_live_channel_drops(spark, monkeypatch, tmp_path):
+    def hang_up(attempt, channel):
+        for message in channel:
+            if message.kind == "lines":
+                channel.close()
+                (tmp_path / "dropped").touch()
+
+    def train():
+        print("before")
+        watching.wait_until((tmp_path / "dropped").exists)
+        print("after")
+        return bytes(SIZE // 4)
+
+    monkeypatch.setattr(Attempt, "_serve", hang_up)
+    runner = MirroredStrategyRunner(1)
+    assert runner.run(train) == bytes(SIZE // 4)
+    assert runner.last_run.logs(0) == "before\nafter\n"

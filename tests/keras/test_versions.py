@@ -34,3 +34,14 @@ def test_a_keras_before_3_9_is_refused_with_the_cure():
         pytest.skip("For the matrix's rows with an older Keras")
     with pytest.raises(ConfigError, match=r"trains wrongly.*Install 'keras>=3\.9.*tf-keras"):
         MirroredStrategyRunner(2, local_mode=True).run(train)
+
+
+def test_ranks_with_different_versions_stop_at_the_rendezvous(tmp_path):
+    change = f"""
+import contextlib, os
+with contextlib.suppress(FileExistsError):
+    os.mkdir({str(tmp_path / "first")!r})
+    keras.__version__ = "3.98.0"
+"""
+    with pytest.raises(ConfigError, match=r"3\.98\.0.*Install the same version"):
+        runner_where(change, tmp_path).run(train)

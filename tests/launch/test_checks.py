@@ -1,6 +1,6 @@
 import pytest
 
-from spark_tf_runner import ConfigError
+from spark_tf_runner import ConfigError, MirroredStrategyRunner
 from spark_tf_runner._core.options import Options
 from spark_tf_runner._launch import spark_checks
 from spark_tf_runner._supervisor import diagnosis
@@ -26,11 +26,6 @@ def test_cpu_runs_ignore_the_gpu_settings():
     assert spark_checks.task_gpus({TASK: "0.5"}.get, Options(use_gpu=False)) == 0
 
 
-def test_dynamic_allocation_is_named():
-    with pytest.raises(ConfigError, match=r"spark\.dynamicAllocation\.enabled"):
-        spark_checks.check_cluster({"spark.dynamicAllocation.enabled": "True"}.get)
-
-
 def test_hosts_with_different_versions_are_named():
     ranks = [
         {"host": host, "python": "/bin/python", "versions": {"Keras": version}}
@@ -41,3 +36,12 @@ def test_hosts_with_different_versions_are_named():
         "a has Keras 3.9 (/bin/python), but rank 2 on c has 3.12"
         in diagnosis.version_conflict(ranks).message
     )
+
+
+def test_a_real_cluster_with_dynamic_allocation_is_refused_before_any_job(clusters):
+    names = ("enabled", "shuffleTracking.enabled")
+    conf = {f"spark.dynamicAllocation.{name}": "true" for name in names}
+    spark = clusters.get(workers=1, conf={**conf, "spark.dynamicAllocation.minExecutors": "1"})
+    with pytest.raises(ConfigError, match=r"spark\.dynamicAllocation\.enabled"):
+        MirroredStrategyRunner(1).run(lambda: 1)
+    assert not spark.sparkContext.statusTracker().getJobIdsForGroup()
