@@ -62,6 +62,6 @@ def start_servers(
         spec = tf.train.ClusterSpec(cluster)
         accelerators = {"GPU": 1} if standing.has_gpus else None
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            spec, num_accelerators=accelerators
+            spec, cluster["worker"][0], num_accelerators=accelerators, rpc_layer="grpc"
         )
         yield _Servers(spec, resolver)

@@ -32,7 +32,8 @@ if version == "4":
     with start_servers(1, 1) as servers:
         tf, _ = toys.load()
         tf.config.experimental_connect_to_cluster(servers.resolver)
-        here = tf.Variable(2)
+        with tf.device("/job:localhost"):
+            here = tf.Variable(2)
         with tf.device("/job:worker/task:0"):
             print("remote", int(tf.function(lambda: here + 3)()), flush=True)
     try:
