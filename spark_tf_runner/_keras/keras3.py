@@ -128,8 +128,16 @@ def _add_metric_variable(original: Callable[..., Any], /, *args: Any, **kwargs: 
 
     if not strategies.mirrors(tf.distribute.get_strategy()):
         return original(*args, **kwargs)
+    def initialize() -> None:
+        del variable._deferred_initialize
+        with tf.variable_creator_scope(per_replica):
+            variable._deferred_initialize()
+
     with tf.variable_creator_scope(per_replica):
-        return original(*args, **kwargs)
+        variable = original(*args, **kwargs)
+    if variable._value is None:  # Keras is only working out shapes, and creates it later.
+        variable._deferred_initialize = initialize
+    return variable
 
 
 def _compile(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,6 +172,10 @@ class Keras3(Flavor):
             keras.Model.train_on_batch, "__wrapped__", keras.Model.train_on_batch
         ).__code__
         self._resets_on_batch = "reset_metrics" in code.co_names
+        self.traces_first_size = any(
+            getattr(inner, "co_name", "") == "function" and "get_next_as_optional" in inner.co_names
+            for inner in keras.Model._make_function.__code__.co_consts
+        )
 
     def install(self, patches: Patches) -> None:
         for name in (

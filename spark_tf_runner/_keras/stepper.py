@@ -72,9 +72,10 @@ class Stepper:
         return self._run(self._current[1], batch, self._shares[key])
 
     def _static_rows(self, total: int) -> int:
-        """Keras traces its first batch with a fixed size, and any other size without one."""
+        """Keras may trace its first batch with a fixed size, but any other size without one."""
         first = next(iter(self._shares), (total,))[0]
-        single = self._flavor.steps_per_execution(self._model) == 1
+        flavor = self._flavor
+        single = flavor.traces_first_size and flavor.steps_per_execution(self._model) == 1
         return total if self._model.run_eagerly or (single and total == first) else 1
 
     def _run(self, function: Callable[..., Any], batch: Batch, shares: Any) -> float:

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 
 from spark_tf_runner import get_context
-from tests.keras.toys import dense, fitted, load, numbered, rows, tally
+from tests.keras.toys import dense, fitted, load, numbered, rows, seed, tally
 
 CASES = {}
 
@@ -82,7 +82,7 @@ def b7_replicas_draw_different_masks_and_a_seeded_run_repeats():
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
 
     def kept():
-        keras.utils.set_random_seed(3)
+        seed(3)
         head = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
         model = keras.Sequential([keras.Input((200,)), keras.layers.Dropout(0.5), head])
         model.compile(keras.optimizers.SGD(1.0), "mae")

@@ -1,5 +1,7 @@
 """Small seeded models and data, under whichever Keras `tf.keras` is."""
 
+import sys
+
 import numpy as np
 
 
@@ -7,6 +9,13 @@ def load():
     import tensorflow as tf
 
     return tf, tf.keras
+
+
+def seed(value):
+    _, keras = load()
+    keras.utils.set_random_seed(value)
+    if backend := sys.modules.get("tf_keras.src.backend"):
+        backend._SEED_GENERATOR.generator = None  # Before 2.18 it fails on Python 3.12.
 
 
 def rows(count, seed=0, classes=None):
@@ -69,11 +78,10 @@ def run_cases(cases, replicas=1):
 
     from spark_tf_runner import get_context
 
-    _, keras = load()
     results = {}
     with replicas_on_cpus(2).scope() if replicas == 2 else contextlib.nullcontext():
         for name, case in cases.items():
-            keras.utils.set_random_seed(1)
+            seed(1)
             try:
                 value = case()
             except Exception:
