@@ -60,19 +60,23 @@ def frames(repeats: int) -> None:
             made.write.parquet(f"{folder}/{count}")
             tables[count] = spark.read.parquet(f"{folder}/{count}")
         tables[SMALL].repartition(2).mapInArrow(_drain, "y int").collect()  # Warms the JVMs up.
+        contenders.ours().run(lambda rows: None, rows=tables[SMALL])
         for _, count in itertools.product(range(repeats), tables):
             bare = seconds(tables[count].repartition(2).mapInArrow(_drain, "y int").collect)
             runner = contenders.ours()
+            empty = seconds(runner.run, lambda: None)
             measured = runner.run(_one_epoch, rows=tables[count])
             timings = runner.last_run.timings if runner.last_run else {}
             dealt = timings["waiting for slots"] + timings["preparing data"]
+            measured["added"] = dealt + timings["starting"] - empty
             samples.add(str(count), bare=bare, dealt=dealt, total=timings["total"], **measured)
             if count == SMALL:
                 samples.add(**runner.run(_disk_and_memory, rows=tables[count].limit(200_000)))
     small, large, median = str(SMALL), str(LARGE), samples.median
     names = {
         "bare": "bare drain, s",
-        "dealt": "to the workers, s",
+        "added": "added to a run's start, s",
+        "dealt": "on the workers, while they import TensorFlow, s",
         "total": "run of one epoch, s",
         "MiB": "private memory, MiB",
     }
@@ -88,5 +92,6 @@ def frames(repeats: int) -> None:
             for name, text in names.items()
         ],
     )
-    print(f"To the workers / bare drain: {median(large, 'dealt') / median(large, 'bare'):.2f}")
+    for name in ("added", "dealt"):
+        print(f"{names[name]} / bare drain: {median(large, name) / median(large, 'bare'):.2f}")
     print(f"Speed from to_tf / from arrays: {median('memory') / median('disk'):.2f}")

@@ -126,6 +126,7 @@ with tf.device("/job:worker/task:0"):
     assert not watching.is_listening(address)
 
 
+@pytest.mark.slow
 def test_check_reports_on_a_real_job(cli):
     process = cli("check", "--master", "local[2]")
     output = process.communicate()[0]

@@ -19,6 +19,7 @@ def code_of(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if code_of(p) and p.name not in OWN_PROCESS], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_a_pages_code_runs(page, spark):
     exec(compile(code_of(page), page.name, "exec"), {"__name__": "__main__", "spark": spark})
 

@@ -28,12 +28,14 @@ def test_dataframes(python, examples):
     assert accuracy_of(python(examples / "dataframes.py"))[0] >= 0.94
 
 
+@pytest.mark.slow
 def test_parameter_server(python, examples):
     accuracy, output = accuracy_of(python(examples / "parameter_server.py"))
     assert accuracy >= 0.93
     assert "after epoch 15," in output
 
 
+@pytest.mark.slow
 def test_cnn_script(python, examples, tmp_path):
     command = ["-m", "spark_tf_runner", "run", "--num-slots", 2, "--local"]
     process = python(*command, examples / "cnn_script.py", "--output", "out", "--epochs", 4)

@@ -58,6 +58,7 @@ def spark(clusters):
     return clusters.get(workers=1, cores=3)
 
 
+@pytest.mark.slow
 def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark, monkeypatch):
     pytest.importorskip("tf_keras")
 
@@ -76,6 +77,7 @@ def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark, monkeypa
     assert len(runner.last_run.history["loss"]) == 2
 
 
+@pytest.mark.slow
 def test_keras_3_fit_fails_at_once_and_points_to_what_works(spark):
     with pytest.raises(ConfigError, match=r"custom loop.*tf-keras"):
         ParameterServerRunner(1, timeout=180).run(lambda: toys.dense().fit(*toys.rows(8)))

@@ -47,6 +47,7 @@ print("open:", sum(map(is_listening, addresses(servers))))
     assert client.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_lifetime_ends_the_servers_and_wakes_a_waiting_client(python):
     code = """
 with start_servers(1, 1, lifetime=4, local_mode=True) as servers:
@@ -63,6 +64,7 @@ with start_servers(1, 1, lifetime=4, local_mode=True) as servers:
     assert "woken: The servers' lifetime of 4 s is up. open: 0" in output, output
 
 
+@pytest.mark.slow
 def test_the_servers_end_when_the_client_dies(python):
     code = """
 with start_servers(1, local_mode=True) as servers:

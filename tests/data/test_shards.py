@@ -64,7 +64,7 @@ def test_each_row_is_seen_once_however_the_plan_ends(spark):
     assert_each_row_once(found, {"scattered": 200})
 
 
-@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("slots", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_local_mode_deals_the_same_way(spark, slots):
     runner = MirroredStrategyRunner(slots, local_mode=True)
     found = runner.run(count_rows, a=numbered(spark, 0, 200, 2), b=numbered(spark, 0, 1, 1))

@@ -15,7 +15,7 @@ runner.run(lambda: sign_in(folder) and time.sleep(900))
 """
 
 
-@pytest.mark.parametrize("local", [True, False])
+@pytest.mark.parametrize("local", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_killed_driver_leaves_nothing(python, tmp_path, local):
     driver = python("-c", PROGRAM, tmp_path, local, env={"TMPDIR": str(tmp_path)})
     watching.entries(tmp_path)

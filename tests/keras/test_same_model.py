@@ -28,6 +28,11 @@ LAYOUTS = {
         [name for name in EVERYTHING if not name.startswith(NOT_IN_LEGACY)],
     ),
 }
+MARKS = {
+    "3 local workers": [],
+    "2 x 2 replicas, own strategy": [pytest.mark.matrix, pytest.mark.slow],
+    "tf-keras": [pytest.mark.matrix, pytest.mark.slow],
+}
 _REFERENCE = """
 import pickle, sys
 from tests.keras import equal_cases, toys
@@ -107,7 +112,7 @@ def assert_equal(actual, expected, where=""):
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        pytest.param(layout, name, marks=[pytest.mark.matrix] * (layout != "3 local workers"))
+        pytest.param(layout, name, marks=MARKS.get(layout, pytest.mark.matrix))
         for layout in LAYOUTS
         for name in LAYOUTS[layout][1]
     ],

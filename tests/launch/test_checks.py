@@ -38,6 +38,7 @@ def test_hosts_with_different_versions_are_named():
     )
 
 
+@pytest.mark.slow
 def test_a_real_cluster_with_dynamic_allocation_is_refused_before_any_job(clusters):
     names = ("enabled", "shuffleTracking.enabled")
     conf = {f"spark.dynamicAllocation.{name}": "true" for name in names}

@@ -95,6 +95,7 @@ def test_an_error_has_its_rank_and_output_is_live(spark, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("how", [RunTimeoutError, KeyboardInterrupt])
+@pytest.mark.slow
 def test_an_unreachable_run_can_be_ended(spark, no_live_channel, tmp_path, how):
     def interrupt():
         watching.entries(tmp_path)

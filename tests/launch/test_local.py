@@ -56,6 +56,7 @@ def test_without_java_it_falls_back_with_one_warning(python):
     assert output.count("Spark cannot start without Java, so this runs in local mode") == 1
 
 
+@pytest.mark.slow
 def test_a_local_master_with_too_few_slots_falls_back(python):
     start = "import pyspark; pyspark.SparkContext('local[1]')"
     output = python("-c", PROGRAM.format(start)).communicate()[0]
