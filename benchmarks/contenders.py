@@ -23,7 +23,9 @@ print(json.dumps(getattr(jobs, sys.argv[1])(**json.loads(sys.argv[2]))))
 """
 
 
-def cluster(*, reuse: bool = False, cores: int = 1, legacy: bool = True) -> contextlib.AbstractContextManager[Any]:
+def cluster(
+    *, reuse: bool = False, cores: int = 1, legacy: bool = True
+) -> contextlib.AbstractContextManager[Any]:
     """Without `reuse` the older tool gets a new process too, so its peak memory is one job's."""
     conf = {
         "spark.executorEnv.TF_USE_LEGACY_KERAS": str(int(legacy)),  # Or the older tool cannot fit.

@@ -128,6 +128,7 @@ def _add_metric_variable(original: Callable[..., Any], /, *args: Any, **kwargs: 
 
     if not strategies.mirrors(tf.distribute.get_strategy()):
         return original(*args, **kwargs)
+
     def initialize() -> None:
         del variable._deferred_initialize
         with tf.variable_creator_scope(per_replica):

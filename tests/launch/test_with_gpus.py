@@ -25,7 +25,9 @@ def visible():
     return get_context().all_gather((watching.executor_of(psutil.Process()), gpus))
 
 
-@pytest.mark.parametrize(("slots", "expected"), [(3, [2, 1]), pytest.param(8, [2, 2, 2, 2], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("slots", "expected"), [(3, [2, 1]), pytest.param(8, [2, 2, 2, 2], marks=pytest.mark.slow)]
+)
 def test_each_rank_gets_its_share_of_the_executors_gpus(spark, slots, expected, caplog):
     runner = MirroredStrategyRunner(slots)
     assert runner.get_num_tasks() == len(expected)
