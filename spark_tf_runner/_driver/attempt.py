@@ -58,11 +58,12 @@ class Attempt:
                 self._watch(job, cancel)
                 raise
             finally:
+                sparks_own = job.failure  # From here on it would only tell of our cancelling.
                 job.cancel()
             self._collect(job)
         failure = causes.root_cause(
             [outcome for _, outcome in sorted(self.outcomes.items())],
-            self._own_failure or job.failure,
+            self._own_failure or sparks_own,
         )
         if failure is None and len(self.outcomes) != len(spec.roles):
             text = f"Spark ran {len(self.outcomes)} tasks instead of {len(spec.roles)}."

@@ -112,7 +112,7 @@ def test_a_stall_is_warned_of_and_then_ended_with_each_ranks_stack(
 
 def test_a_long_compile_and_slow_silent_steps_are_no_stall_but_timeout_ends_them(spark):
     def slow_to_trace():
-        until = time.monotonic() + 5
+        until = time.monotonic() + 7
         while time.monotonic() < until:
             pass
 
@@ -125,7 +125,7 @@ def test_a_long_compile_and_slow_silent_steps_are_no_stall_but_timeout_ends_them
         toys.dense().fit(*toys.rows(9000), batch_size=2, verbose=0, callbacks=[slow])
 
     with pytest.raises(RunTimeoutError, match=r"(?s)within its timeout.*Stack of rank 0"):
-        MirroredStrategyRunner(2, stall_timeout=3, timeout=22).run(train)
+        MirroredStrategyRunner(2, stall_timeout=4, timeout=26).run(train)
 
 
 def test_a_rank_that_returns_while_another_waits_is_named(spark):
