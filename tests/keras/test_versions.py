@@ -29,7 +29,8 @@ def test_a_keras_without_a_hook_is_refused(tmp_path):
 
 
 def test_a_keras_before_3_9_is_refused_with_the_cure():
-    _, keras = toys.load()
+    import keras
+
     if tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 9):
         pytest.skip("For the matrix's rows with an older Keras")
     with pytest.raises(ConfigError, match=r"trains wrongly.*Install 'keras>=3\.9.*tf-keras"):
