@@ -23,12 +23,10 @@ print(json.dumps(getattr(jobs, sys.argv[1])(**json.loads(sys.argv[2]))))
 """
 
 
-def cluster(
-    *, reuse: bool = False, cores: int = 1, legacy: bool = True
-) -> contextlib.AbstractContextManager[Any]:
+def cluster(*, reuse: bool = False, cores: int = 1) -> contextlib.AbstractContextManager[Any]:
     """Without `reuse` the older tool gets a new process too, so its peak memory is one job's."""
     conf = {
-        "spark.executorEnv.TF_USE_LEGACY_KERAS": str(int(legacy)),  # Or the older tool cannot fit.
+        "spark.executorEnv.TF_USE_LEGACY_KERAS": "1",  # Or the older tool cannot fit.
         "spark.executorEnv.TF_CPP_MIN_LOG_LEVEL": "3",
         "spark.executor.extraJavaOptions": "",
         "spark.python.worker.reuse": str(reuse),

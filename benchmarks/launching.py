@@ -37,7 +37,7 @@ def startup(repeats: int) -> None:
     )
     for _, who in itertools.product(range(repeats), (OURS, OLDER)):
         samples.add("import", s=seconds(subprocess.run, importing, capture_output=True))
-        with contenders.cluster(reuse=True, legacy=False):  # So that both import the same.
+        with contenders.cluster(reuse=True):
             for which in ("first", "later", "later"):
                 samples.add(who, **{which: seconds(contenders.run, who, lambda: None)})
     report.table(

@@ -46,7 +46,6 @@ def static_rows(dataset: Any) -> int | None:
 
 class Flavor(abc.ABC):
     keras: Any
-    strategy_attribute: str
     repeats_arrays: bool  # Whether steps_per_epoch carries on past the end of arrays.
     traces_first_size = False  # Whether a step is traced for a batch, and not for the iterator.
     writers: dict[str, str]  # Callbacks that write files, and the attribute with the path.

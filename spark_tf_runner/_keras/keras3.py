@@ -159,7 +159,6 @@ def _sums_activity() -> bool:
 
 class Keras3(Flavor):
     keras = keras
-    strategy_attribute = "_distribute_strategy"
     repeats_arrays = False
     writers = {  # noqa: RUF012
         "ModelCheckpoint": "filepath",

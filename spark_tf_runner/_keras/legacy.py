@@ -129,7 +129,6 @@ def _build(optimizer: Any, targets: list[Any]) -> None:
 
 class Legacy(Flavor):
     keras = keras
-    strategy_attribute = "_distribution_strategy"
     repeats_arrays = True
     writers = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}  # noqa: RUF012
 
