@@ -122,7 +122,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.num_slots is None:
         if args.local or args.master or args.use_gpu is not None:
             raise ConfigError("--local, --master and --use-gpu need --num-slots. Say how many.")
-        _node(args).run_script(script, rest)
+        _node(args)._run_script(script, rest)
     elif (args.cluster, args.role, args.index) != (None, None, None):
         raise ConfigError("--num-slots launches all workers, and --cluster one. Give one of them.")
     else:

@@ -12,7 +12,6 @@ from spark_tf_runner._core.spec import Program
 from spark_tf_runner._driver import in_process, run
 from spark_tf_runner._driver.base import BaseRunner, split_keywords
 from spark_tf_runner._driver.record import RunRecord
-from spark_tf_runner._launch import scripts
 from spark_tf_runner._launch.launcher import Demand
 from spark_tf_runner._launch.local import LocalLauncher
 
@@ -88,5 +87,4 @@ class MirroredStrategyRunner(BaseRunner):
 
         The Python files in its folder and below go with it, up to 20 MiB.
         """
-        parcel = scripts.pack(path, args)
-        self._execute(*self._plan(Program.PLAIN, {}), parcel)
+        self._run_script(path, args)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from spark_tf_runner._core.spec import Parcel, Program, Spec
 from spark_tf_runner._data import dealing
 from spark_tf_runner._driver import run
 from spark_tf_runner._driver.record import RunRecord
-from spark_tf_runner._launch import choice, spark_private
+from spark_tf_runner._launch import choice, scripts, spark_private
 from spark_tf_runner._launch.launcher import Demand, Launcher
 from spark_tf_runner._launch.local import LocalLauncher
 from spark_tf_runner.errors import ConfigError
@@ -76,6 +77,10 @@ class BaseRunner:
             log.info("Running %s, %s.", plan, where)
         spec = run.make_spec(program, self._options, launcher)
         return launcher, replace(spec, given_config=self._given_config)
+
+    def _run_script(self, path: str | os.PathLike[str], args: Sequence[object]) -> None:
+        parcel = scripts.pack(path, args)  # First, so that a wrong path does not start Spark.
+        self._execute(*self._plan(Program.PLAIN, {}), parcel)
 
     def _execute(self, launcher: Launcher, spec: Spec, parcel: Parcel) -> Any:
         self.last_run = record = RunRecord(spec.roles)

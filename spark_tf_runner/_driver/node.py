@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Sequence
 
 from spark_tf_runner._core import net
 from spark_tf_runner._core.log import log
 from spark_tf_runner._core.options import Options
-from spark_tf_runner._core.spec import Program
 from spark_tf_runner._driver.standing import Standing
-from spark_tf_runner._launch import scripts
 from spark_tf_runner._launch.launcher import Demand
 from spark_tf_runner.cluster import ClusterConfig
 from spark_tf_runner.errors import ConfigError
@@ -47,10 +44,6 @@ class Node(Standing):
         super().__init__(Demand(1), options, None)
         self._config, self._address = config, _own_address(config)
         self._given_config = config._as_json()
-
-    def run_script(self, path: str, args: Sequence[str]) -> None:
-        parcel = scripts.pack(path, args)
-        self._execute(*self._plan(Program.PLAIN, {}), parcel)
 
     def serve(self, lifetime: float | None) -> None:
         if self._address is None:
