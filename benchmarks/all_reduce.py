@@ -127,6 +127,19 @@ def _compare(
     report.table(["Ranks", "Bytes", *(f"{_TITLES[each]}, ms" for each in pythons)], rows)
 
 
+def _growth(hosts: Sequence[slow_network.Host]) -> None:
+    """What a rank needs as their number grows, with a host for each and with two hosts in all."""
+    rows = []
+    for count, used in sorted({(count, used) for count in _RANKS for used in (2, count)}):
+        namespaces, addresses = zip(
+            *(hosts[at * used // count] for at in range(count)), strict=True
+        )
+        job = Job("ours", list(addresses), list(namespaces), [(1_000_000, 1)], rounds=0)
+        rows.append([count, used, *map(_short, _run(job, sys.executable) or ())])
+    titles = ["Seconds to connect", "A rank's sockets", "Bytes that a host sends / the sum's"]
+    report.table(["Ranks", "Hosts", *titles], rows)
+
+
 def _short(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -142,3 +155,4 @@ def all_reduce(repeats: int = 3) -> None:
     print(f"A host each, {slow_network.DELAY_MS} ms apart, at {slow_network.RATE_MBIT} Mbit/s:")
     with slow_network.hosts(max(_RANKS)) as hosts:
         _compare(pythons, hosts, _ACROSS_HOSTS, repeats)
+        _growth(hosts)

@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Job:
     hosts: list[str]  # Each rank's address.
     namespaces: list[str]  # Each rank's network namespace, if they have any.
     calls: list[tuple[int, int]]  # Each size in bytes, with the calls of one round.
-    rounds: int
+    rounds: int  # With none, the ranks count what the first size costs them, and time no calls.
 
 
 def _measure(job: Job, rank: int, all_reduce: AllReduce) -> None:
@@ -49,6 +50,28 @@ def _measure(job: Job, rank: int, all_reduce: AllReduce) -> None:
         found.append(statistics.median(rounds))
     if rank == 0:
         print(json.dumps(found), flush=True)
+
+
+def _bytes_sent_by_this_host() -> int:
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+    return next(int(line.split()[9]) for line in lines if line.strip().startswith("eth0:"))
+
+
+def _count(job: Job, rank: int, join: Callable[[int], AllReduce]) -> None:
+    """Prints the most that any rank needs: seconds to connect, sockets, and bytes for each byte."""
+    began = time.perf_counter()
+    all_reduce, size = join(rank), job.calls[0][0]
+    seconds = time.perf_counter() - began
+    sockets = sum(each.is_socket() for each in Path("/proc/self/fd").iterdir())
+    before = _bytes_sent_by_this_host()
+    all_reduce(np.zeros(1, "f"))  # No rank of this host sends before all have read the counter.
+    all_reduce(np.ones(size // 4, "f"))
+    all_reduce(np.zeros(1, "f"))
+    table = np.zeros((len(job.hosts), 3), "f")
+    table[rank] = seconds, sockets, (_bytes_sent_by_this_host() - before) / size
+    most = all_reduce(table).max(axis=0)
+    if rank == 0:
+        print(json.dumps(most.tolist()), flush=True)
 
 
 def _ours(job: Job, folder: str) -> Callable[[int], AllReduce]:
@@ -106,7 +129,10 @@ def _as_forked_rank(job: Job, rank: int, join: Callable[[int], AllReduce]) -> No
         with open(f"/run/netns/{job.namespaces[rank]}") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
                 raise OSError(ctypes.get_errno(), "Could not enter the network namespace.")
-    _measure(job, rank, join(rank))
+    if job.rounds:
+        _measure(job, rank, join(rank))
+    else:
+        _count(job, rank, join)
 
 
 def _fork_ranks(job: Job) -> None:

@@ -5,6 +5,7 @@ two workers with one lever off.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +18,7 @@ from benchmarks.contenders import OURS, PLAIN
 if TYPE_CHECKING:
     import keras
 
-_BATCH, _STEPS = 64, 8  # A turn is an epoch of so many steps.
+_STEPS = 8  # A turn is an epoch of so many steps.
 _SHAPES = {0: (4096,), 1: (128, 32), 2: (16, 16, 16), 3: (8, 8, 8, 8)}  # By the layer's "1D".
 _IMAGE, _SMALL_IMAGE, _SEQUENCE = (32, 32, 3), (2, 2, 128), (16, 64)
 _TINY_IMAGE = (8, 8, 3)  # For the layers that make histograms, which take seconds on larger ones.
@@ -30,13 +31,14 @@ NOT_TIMED = frozenset(
 
 
 class Use(NamedTuple):
-    """The layer's arguments, and the shape, type and number of its inputs."""
+    """The layer's arguments; the shape, type and number of its inputs; the rows of a batch."""
 
     arguments: tuple[object, ...] = ()
     options: dict[str, object] = {}  # noqa: RUF012
     shape: tuple[int, ...] | None = None
     dtype: str = "float32"
     inputs: int = 1
+    batch: int = 64
 
 
 def _uses() -> dict[str, Use]:
@@ -51,6 +53,8 @@ def _uses() -> dict[str, Use]:
         "Bidirectional": Use((layers.GRU(32),), shape=_SEQUENCE),
         "CategoryEncoding": Use((1000,), **numbers),
         "CenterCrop": Use((24, 24)),
+        "Conv1D, with a wide kernel": Use((16, 32), same),
+        "Conv2D, on patches": Use((64, 16, 16), shape=(64, 64, 3)),
         "Conv2D, on a small image": Use((128, 3), same, _SMALL_IMAGE),
         "Conv2DTranspose, on a small image": Use((128, 3), same, _SMALL_IMAGE),
         "Conv3D, on a small image": Use((64, 3), same, (2, 2, 2, 64)),
@@ -71,7 +75,7 @@ def _uses() -> dict[str, Use]:
         "Normalization": Use((), {"mean": 0.5, "variance": 2.0}),
         "Permute": Use(((2, 1),), shape=_SHAPES[1]),
         "Pipeline": Use(([layers.RandomFlip(), layers.RandomRotation(0.1)],), shape=_IMAGE),
-        "RandomElasticTransform": Use(shape=(32, 32, 1)),  # Keras traces each row's channels.
+        "RandomElasticTransform": Use(shape=(64, 64, 1), batch=4),  # Keras traces each row.
         "RandomCrop": Use((24, 24)),
         "RandomPosterization": Use((4,)),
         "RepeatVector": Use((4,)),
@@ -83,7 +87,7 @@ def _uses() -> dict[str, Use]:
         ),
         "Solarization": Use((0.1, 0.5)),
         "SpectralNormalization": Use((layers.Dense(256),), shape=(1024,)),
-        "STFTSpectrogram": Use((), shape=(1024, 1)),
+        "STFTSpectrogram": Use(("log", 32, 16), shape=(512, 1)),
         "StringLookup": Use((), {"vocabulary": list(map(str, range(1000)))}, (64,), "string"),
         "TernaryDense": Use((256,), shape=(1024,)),
         "TextVectorization": Use((), {"vocabulary": list(map(str, range(1000)))}, (1,), "string"),
@@ -133,14 +137,13 @@ def _model(name: str, **options: Any) -> tuple[keras.Model, np.ndarray]:
     is_for_images = "image_preprocessing" in kind.__module__
     shape = use.shape or (_IMAGE if is_for_images else _SHAPES[axes])
     row = keras.Input(shape, dtype=use.dtype)
-    x = np.random.default_rng(0).random((_BATCH, *shape), "f")
+    x = np.random.default_rng(0).random((use.batch, *shape), "f")
     given = [row] * use.inputs
     if use.dtype != "float32":
         x = (x * 1000).astype("int32")
         x = tf.strings.as_string(x) if use.dtype == "string" else x
-    elif (
-        not is_for_images
-    ):  # Images are changed before any weight, and many of these have no gradient.
+    elif not is_for_images:
+        # Images are changed before any weight, and many layers for them have no gradient.
         given = [keras.layers.PReLU(shared_axes=[*range(1, len(shape) + 1)])(x) for x in given]
     layer = kind(*use.arguments, **use.options)
     takes_a_list = use.inputs > 1 and not name.endswith(("HeadAttention", "QueryAttention"))
@@ -158,9 +161,8 @@ def _time(name: str, clock: Clock, laps: int, **options: Any) -> None:
 
     model, x = _model(name, **options)
     # One stream serves all epochs, since plain Keras takes longer to start one than to run them.
-    batches = (
-        tf.data.Dataset.from_tensor_slices((x, np.zeros(_BATCH, "f"))).repeat().batch(_BATCH, True)
-    )
+    rows = tf.data.Dataset.from_tensor_slices((x, np.zeros(len(x), "f")))
+    batches = rows.repeat().batch(len(x), drop_remainder=True)
 
     class Turns(keras.callbacks.Callback):
         def on_epoch_end(self, epoch: int, logs: object = None) -> None:
@@ -184,9 +186,11 @@ def each_layer(names: Sequence[str], laps: int, turns: str, **options: Any) -> N
     clock.finish()
 
 
-def layers(repeats: int = 3, only: Sequence[str] = ()) -> None:
-    samples, chosen = report.Samples(), list(only) or names()
+def _losses(chosen: Sequence[str], repeats: int) -> dict[str, list[float]]:
+    """Prints, and returns, each layer's time over that in one process and without each lever."""
+    samples, others = report.Samples(), [PLAIN, *levers.ALL]
     given = {"names": chosen, "laps": repeats + 1}
+    losses: dict[str, list[float]] = {}
     with contenders.one_process() as plain, levers.able_to_unset():
         entries = {
             OURS: contenders.ours(each_layer, **given),
@@ -196,12 +200,19 @@ def layers(repeats: int = 3, only: Sequence[str] = ()) -> None:
         with turns.race(entries, samples) as race:
             for name in chosen:
                 race.rounds(repeats, name)
-    others = [PLAIN, *levers.ALL]
-    losses = {x: [samples.ratio((x, OURS, "ms"), (x, who, "ms")) for who in others] for x in chosen}
+                losses[name] = [samples.ratio((name, OURS, "ms"), (name, x, "ms")) for x in others]
+                print(name, *(f"{each:.2f}" for each in losses[name]), file=sys.stderr, flush=True)
     report.table(
-        ["", "ms a step", "Time / one process's", *(f"/ without {x}" for x in levers.ALL), "Loses"],
-        [
-            [x, samples.median(x, OURS, "ms"), *ratios, "yes" * any(r > _TOLERATED for r in ratios)]
-            for x, ratios in losses.items()
-        ],
+        ["", "ms a step", "Time / one process's", *(f"/ without {x}" for x in levers.ALL)],
+        [[name, samples.median(name, OURS, "ms"), *ratios] for name, ratios in losses.items()],
     )
+    return losses
+
+
+def layers(repeats: int = 3, only: Sequence[str] = ()) -> None:
+    """A few rounds are noisy, so the layers that lose in them are timed again, for longer."""
+    chosen = list(only) or names()
+    for rounds in (repeats, 7 * repeats):
+        losses = _losses(chosen, rounds) if chosen else {}
+        chosen = [name for name in losses if not all(x <= _TOLERATED for x in losses[name])]
+        print(f"Over {rounds} rounds, these lose more than 10%: {', '.join(chosen) or 'none'}.")

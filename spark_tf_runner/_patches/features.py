@@ -100,7 +100,7 @@ ONEDNN_WORKAROUND = Feature(
     "on CPUs a strided 1x1 convolution with few channels may get wrong gradients from oneDNN",
     "Or pass env={'TF_ENABLE_ONEDNN_OPTS': '0'}.",
 )
-ONEDNN_SPEED = Feature(_WARN, "on CPUs a padded convolution in three dimensions is very slow")
+ONEDNN_SPEED = Feature(_WARN, "on CPUs the gradients of some convolutions are very slow")
 STALL_DETECTION = Feature(
     _WARN, "some steps do not count as progress, and stall_timeout may end a run that is working"
 )

@@ -267,6 +267,11 @@ CONVOLUTION_GRADIENT_3D = Entry(
     "With padding, oneDNN computes this with its reference code, in a hundred times as long.",
     features.ONEDNN_SPEED,
 )
+CONVOLUTION_INPUT_GRADIENT = Entry(
+    ["tensorflow.python.ops.gen_nn_ops:conv2d_backprop_input"],
+    "oneDNN is slow for a wide kernel on few channels, and has no setting for single ops.",
+    features.ONEDNN_SPEED,
+)
 PARSE_LAMBDA = Entry(
     ["tensorflow.python.autograph.pyct.parser:_parse_lambda"],
     "AutoGraph insists on a lambda's module, which a worker may never have imported.",

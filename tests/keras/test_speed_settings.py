@@ -75,6 +75,36 @@ def _strided_gradients():
     return found
 
 
+def _gradients_of_wide_kernels():
+    """Those that the runner keeps from oneDNN's slow kernels, each beside the bare op's."""
+    tf, _ = load()
+    random, found = np.random.default_rng(0), {}
+    for name, (shape, strides, padding, dilation) in {
+        "same": ((2, 16, 4, 3), 2, "SAME", 1),
+        "valid": ((1, 20, 4, 3), 3, "VALID", 1),
+        "larger than the image": ((7, 3, 4, 3), 1, "SAME", 1),
+        "grouped": ((1, 15, 2, 4), 1, "VALID", 1),
+        "dilated": ((1, 15, 4, 3), 1, "SAME", 2),
+    }.items():
+        x, kernel = (tf.constant(random.normal(size=s), "float32") for s in [(2, 5, 33, 4), shape])
+        options = {"strides": [1, 1, strides, 1], "padding": padding}
+        options["dilations"] = [1, 1, dilation, 1]
+
+        def gradient(x, kernel=kernel, options=options):
+            with tf.GradientTape() as tape:
+                tape.watch(kernel)
+                loss = tf.nn.l2_loss(tf.nn.conv2d(x, kernel, **options))
+            return tape.gradient(loss, kernel)
+
+        ways = [gradient, tf.function(gradient, [tf.TensorSpec([None, None, None, 4])])]
+        made = tf.nn.conv2d(x, kernel, **options)
+        bare = tf.raw_ops.Conv2DBackpropFilter(
+            input=x, filter_sizes=shape, out_backprop=made, **options
+        )
+        found[name] = [way(x).numpy() for way in ways], bare.numpy()
+    return found
+
+
 def _observe():
     """Runs in the workers, and returns everything that this file's tests look at."""
     tf, _ = load()
@@ -94,6 +124,7 @@ def _observe():
         "short fit of unknown length": _compiled_parts(10, _of_unknown_length()),
         "long fit of unknown length": _compiled_parts(LONG + 1, _of_unknown_length()),
         "strided": _strided_gradients(),
+        "wide": _gradients_of_wide_kernels(),
         "threads": tf.config.threading.get_inter_op_parallelism_threads(),
     }
 
@@ -167,6 +198,12 @@ def test_the_users_thread_and_allocator_settings_win(seen):
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 only")
+def test_wide_kernels_get_the_gradients_of_tensorflows_own_op(seen):
+    for name, (ours, expected) in seen["wide"].items():
+        for each in ours:
+            np.testing.assert_allclose(each, expected, rtol=1e-4, atol=1e-2, err_msg=name)
+
+
 def test_cpu_workers_use_onednn_unless_told_otherwise(seen):
     expected = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1")
     assert seen["environment"]["TF_ENABLE_ONEDNN_OPTS"] == expected

@@ -22,7 +22,6 @@ from spark_tf_runner._partition.pieces import Overlap, Team
 from spark_tf_runner._partition.program import Program, Rows, Step
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 
-_RECURRENT = ("GRU", "LSTM", "SimpleRNN")
 _MOST_SHAPES = 1024  # The calls for so many shapes of batch are remembered.
 _ALONE_BYTES = 1 << 14  # Copying more takes longer than a sum in shared memory takes to start.
 _Call = Callable[[list[tf.Tensor]], list[tf.Tensor]]
@@ -233,7 +232,9 @@ class StepRunner:
         key = (rows, 0 in batch.shares and not rows.come_whole, policy)
         if key not in trace.programs:
             layers = model_step.model._flatten_layers()
-            recurrent = sum(type(each).__name__ in _RECURRENT for each in layers)
+            recurrent = sum(
+                isinstance(each, model_step.adapter.keras.layers.RNN) for each in layers
+            )
             trace.programs[key] = step.program(
                 _team(replicas),
                 arrivals.describe(batch, rows),

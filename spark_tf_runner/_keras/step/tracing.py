@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from spark_tf_runner._keras import variables
 from spark_tf_runner._keras.compat.adapter import KerasAdapter
-from spark_tf_runner._keras.hooks import batch_norm
+from spark_tf_runner._keras.hooks import batch_norm, onednn
 from spark_tf_runner._keras.input.batch_specs import Specs
 from spark_tf_runner._keras.input.batches import BatchData
 from spark_tf_runner._keras.keras_types import Model
@@ -66,6 +66,7 @@ class ModelStep:
         is_split = self.replicas.count > 1 if is_split is None else is_split
         with self.as_one_process(rows) as patches:
             self.adapter.prepare_step(self.model, patches)
+            patches.wrap(registry.CONVOLUTION_INPUT_GRADIENT, onednn.input_gradient)
             if is_split:
                 patches.wrap(registry.MOMENTS, batch_norm.moments)
             if self.worker.batch_norm == "per_replica" and is_split:

@@ -37,6 +37,21 @@ def sums_rows_and_keras_losses_in_add_loss_beside_a_mean():
 
 
 @case
+def wide_kernels_on_few_channels_and_stacked_recurrent_cells():
+    _, keras = load()
+    layers = keras.layers
+    middle = [
+        layers.Dense(80),
+        layers.Reshape((40, 2)),
+        layers.Conv1D(3, 16, strides=4),
+        layers.Conv1DTranspose(1, 15, strides=2),
+        layers.Conv1D(2, 20, strides=9, padding="same"),
+        layers.RNN([layers.GRUCell(3), layers.LSTMCell(2)]),
+    ]
+    return _fitted(dense(middle=middle))
+
+
+@case
 def compiled_losses_and_metrics_that_reduce_the_batch_themselves():
     tf, keras = load()
 
