@@ -27,9 +27,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Orders the tests by what they need, and otherwise leaves their order alone."""
+    """Orders the tests by what they need, and groups those that must share a process.
+
+    Two processes run the tests. One gets all that use Spark, so that one application runs at a
+    time. The other tests stay together by module and layout, since they share launches.
+    """
+    for item in items:
+        if item.get_closest_marker("fast"):
+            group = f"fast.{item.module.__name__}"
+        elif "clusters" in item.fixturenames or item.get_closest_marker("starts_spark"):
+            group = "spark"
+        else:
+            layout = item.callspec.params.get("layout", "") if hasattr(item, "callspec") else ""
+            group = f"{item.module.__name__} {layout}".strip()
+        item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=_turn)
 
 
@@ -39,7 +52,9 @@ def _turn(item):
         return 0
     # Tests that would stop the shared cluster come before it starts, so that it starts only once.
     takes_the_shared_cluster = "spark" in item.fixturenames and "spark" not in vars(item.module)
-    return 1 if "clusters" in item.fixturenames and not takes_the_shared_cluster else 2
+    if "clusters" in item.fixturenames and not takes_the_shared_cluster:
+        return 1
+    return 2 if item.get_closest_marker("xdist_group").args == ("spark",) else 3
 
 
 class Clusters(contextlib.ExitStack):

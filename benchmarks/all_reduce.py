@@ -130,7 +130,7 @@ def _compare(
 def _growth(hosts: Sequence[slow_network.Host]) -> None:
     """What a rank needs as their number grows, with a host for each and with two hosts in all."""
     rows = []
-    for count, used in sorted({(count, used) for count in _RANKS for used in (2, count)}):
+    for count, used in sorted({(ranks, among) for ranks in _RANKS for among in (2, ranks)}):
         namespaces, addresses = zip(
             *(hosts[at * used // count] for at in range(count)), strict=True
         )

@@ -75,8 +75,8 @@ def _count(job: Job, rank: int, join: Callable[[int], AllReduce]) -> None:
 
 
 def _ours(job: Job, folder: str) -> Callable[[int], AllReduce]:
-    from spark_tf_runner._collectives.group import PeerGroup
     from spark_tf_runner._collectives.mesh import Mesh
+    from spark_tf_runner._peers.group import PeerGroup
     from spark_tf_runner._protocol.tls import Credentials
 
     ports = multiprocessing.get_context("fork").SimpleQueue()

@@ -99,8 +99,8 @@ def _small_sums(repeats: int) -> dict[str, float]:
     """Microseconds for a sum of one number, in a graph of many and on the executor of a step."""
     import tensorflow as tf
 
-    from spark_tf_runner import _executor
     from spark_tf_runner._collectives import kernel
+    from spark_tf_runner._keras.step import executor
 
     contenders.pin_worker()
     collective, count = tf.distribute.get_strategy().extended.replicas.collective, 200
@@ -114,7 +114,7 @@ def _small_sums(repeats: int) -> dict[str, float]:
     for way, has_kernel in (("The kernel", kernel.is_available()), ("Through Python", False)):
         with mock.patch.object(kernel, "is_available", return_value=has_kernel):
             traced = tf.function(sums, autograph=False).get_concrete_function(zero)
-        with _executor.choose([])():
+        with executor.choose([])():
             seconds = [timing.seconds(traced, zero) for _ in range(repeats + 1)][1:]
         found[way] = 1e6 * statistics.median(seconds) / count
     return found

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from spark_tf_runner import __version__
+from spark_tf_runner._base.options import Options, seconds
 from spark_tf_runner._driver import cluster_check, cluster_settings
 from spark_tf_runner._driver.cluster_node import ClusterNode
 from spark_tf_runner._launch.spark import private, session
-from spark_tf_runner._launch.spark.launcher import settings_of
-from spark_tf_runner._options import Options, seconds
+from spark_tf_runner._launch.tasks.launcher import settings_of
 from spark_tf_runner.cluster import ClusterConfig
 from spark_tf_runner.errors import ConfigError, RunnerError, RunTimeoutError, TrainingError
 from spark_tf_runner.runner import MirroredStrategyRunner

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar, overload
 
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner.errors import ConfigError
 

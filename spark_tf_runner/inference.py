@@ -1,6 +1,6 @@
 """`predict`, which adds a model's output to a DataFrame.
 
-`_driver/scoring` has the rest of the driver's half. `_data/scoring.py` runs in Spark's tasks.
+`_driver/scoring` has the rest of the driver's half. `_data/prediction` runs in Spark's tasks.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from spark_tf_runner import _gpus
-from spark_tf_runner._data import large_rows, partitioning, spark_types
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.log import log
+from spark_tf_runner._base.options import whole_number
 from spark_tf_runner._data.shard import Columns
+from spark_tf_runner._data.transfer import large_rows, partitioning, spark_types
 from spark_tf_runner._launch.spark import private
-from spark_tf_runner._log import warn
-from spark_tf_runner._options import whole_number
 from spark_tf_runner._patches import environment
 from spark_tf_runner._shipping import pickling
 from spark_tf_runner._shipping.spark_objects import spark_class
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
     from pyspark.sql.types import DataType
 
-    from spark_tf_runner._data.features import Selection
-    from spark_tf_runner._data.scoring import NamedTensors, Predictor
+    from spark_tf_runner._data.conversion.features import Selection
+    from spark_tf_runner._data.prediction.scoring import NamedTensors, Predictor
 
 __all__ = ["predict"]
 
@@ -64,7 +64,8 @@ def _look_at_rows(
 
 def _may_not_fit(selection: Selection) -> bool:
     """Whether only a row can show that the features have the shapes that the model takes."""
-    from spark_tf_runner._data import columns, features, model_inputs
+    from spark_tf_runner._data.conversion import columns, features
+    from spark_tf_runner._data.prediction import model_inputs
 
     for tensor in features.tensors_of(selection):
         has_sizes = any(columns.ITEMS in x.path or columns.is_vector(x.type) for x in tensor.parts)
@@ -91,13 +92,13 @@ def _check_dataframe(df: DataFrame, output_col: str) -> None:
 
 
 def _warn_of_misspelled_fill(unknown: list[str], selection: Selection) -> None:
-    from spark_tf_runner._data import features
+    from spark_tf_runner._data.conversion import features
 
     parts = [part for each in features.tensors_of(selection) for part in each.parts]
     unfilled = [each.name for each in parts if each.fill is None]
     for name in unknown:
         for near in difflib.get_close_matches(name, unfilled, 1, 0.75):
-            warn(
+            log.warning(
                 f"fill names {name!r}, which is no column of the DataFrame. Did you mean {near!r}?"
             )
 
@@ -109,7 +110,9 @@ def _with_small_batches(df: DataFrame, score: Callable[[], DataFrame]) -> DataFr
         if is_lowered and not private.is_connect(spark):
             return private.planned_now(score())
     if is_lowered:
-        warn(f"These rows are large. If a batch of them overflows, lower {large_rows.SETTING}.")
+        log.warning(
+            f"These rows are large. If a batch of them overflows, lower {large_rows.SETTING}."
+        )
     return score()
 
 
@@ -146,8 +149,9 @@ def predict(
     import pyarrow as pa
     from pyspark.sql.types import StructField, StructType
 
-    from spark_tf_runner._data import columns, model_inputs, nulls, scoring
-    from spark_tf_runner._data.features import Options, select
+    from spark_tf_runner._data.conversion import columns, nulls
+    from spark_tf_runner._data.conversion.features import Options, select
+    from spark_tf_runner._data.prediction import model_inputs, scoring
     from spark_tf_runner._driver.scoring import gpu_source, models, uneven_lists
 
     gpus = gpu_source.of(df.sparkSession, gpu_resource_name)
@@ -157,7 +161,7 @@ def predict(
     options = Options(map_row, pad, sparse, nulls.by_path(index, fill, all_known=False))
     selection = select(index, features, options)
     # The model may start TensorFlow here, and the driver's GPUs may be the tasks' too.
-    with environment(_gpus.memory_growth()):
+    with environment(gpu_facts.memory_growth()):
         given = models.given(model)
     if map_row is None:
         selection = model_inputs.noted(selection, given.inputs)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Literal, TypeVar
 
+from spark_tf_runner._base.options import OnMetrics, Options, whole_number
 from spark_tf_runner._driver.base_runner import BaseRunner
 from spark_tf_runner._launch.size_policy import Demand
-from spark_tf_runner._options import OnMetrics, Options, whole_number
 from spark_tf_runner._protocol.spec import Program
 from spark_tf_runner.errors import ConfigError
 

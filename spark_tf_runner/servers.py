@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from spark_tf_runner._base.options import Options, seconds, whole_number
 from spark_tf_runner._driver.server_group import ServerGroup
 from spark_tf_runner._launch.size_policy import Demand
-from spark_tf_runner._options import Options, seconds, whole_number
 from spark_tf_runner._patches import Patches, environment
 from spark_tf_runner._protocol import net
 from spark_tf_runner._protocol.ports import to_text
@@ -68,7 +68,7 @@ def start_servers(
 
         import tensorflow as tf
 
-        from spark_tf_runner._keras.hooks import server_client, servers
+        from spark_tf_runner._keras.cluster_servers import server_client, servers
         from spark_tf_runner._tunnels.closed_ports import ClosedPorts
 
         credentials = Credentials(group.token, group.fail, options.encrypt is not False)

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spark_tf_runner import _gpus
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.options import whole_number
 from spark_tf_runner._launch.spark import checks, private, session
-from spark_tf_runner._options import whole_number
 from spark_tf_runner._patches import environment, registry
 from spark_tf_runner.errors import ConfigError
 
@@ -55,7 +55,7 @@ def _stand_in_gpus(gpus: int, folder: Path) -> dict[str, str]:
             f"spark.{who}.resource.gpu.discoveryScript": str(script) for who in ("worker", "driver")
         },
         "spark.task.resource.gpu.amount": "1",
-        f"spark.executorEnv.{_gpus.STAND_INS}": "1",
+        f"spark.executorEnv.{gpu_facts.STAND_INS}": "1",
     }
 
 
@@ -102,7 +102,7 @@ def local_cluster(
         variables = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
         variables = {name: os.environ.get(name, value) for name, value in variables.items()}
         if gpus:  # Local mode takes the driver's.
-            variables[_gpus.STAND_INS] = "1"
+            variables[gpu_facts.STAND_INS] = "1"
         stack.enter_context(environment({**variables, "SPARK_HOME": _spark_home(folder)}))
         package_root = str(Path(__file__).parent.parent)
         in_library = Path(package_root).name in ("site-packages", "dist-packages")

@@ -12,7 +12,8 @@ import sys
 from typing import NamedTuple
 
 from benchmarks import jobs, report
-from spark_tf_runner import MirroredStrategyRunner, RunnerError, _gpus
+from spark_tf_runner import MirroredStrategyRunner, RunnerError
+from spark_tf_runner._base import gpu_facts
 from spark_tf_runner.testing import local_cluster
 from tests.corpus import sweep
 from tests.keras import logical_gpus
@@ -141,7 +142,7 @@ def main():
     )
     if not (names or models):
         parser.error(f"no case or model is named like {' or '.join(args.only)}")
-    found = [] if args.logical else _gpus.usable(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    found = [] if args.logical else gpu_facts.usable(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if not (count := args.logical or len(found)):
         sys.exit(
             "No GPU was found, going by CUDA_VISIBLE_DEVICES or nvidia-smi, so nothing was "

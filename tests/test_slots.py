@@ -1,6 +1,7 @@
 import pytest
 
-from spark_tf_runner import ConfigError, _slots
+from spark_tf_runner import ConfigError
+from spark_tf_runner._base import slots
 
 pytestmark = pytest.mark.fast
 
@@ -14,11 +15,11 @@ pytestmark = pytest.mark.fast
     ],
 )
 def test_gpus_are_spread_over_as_few_tasks_as_can_hold_them(amount, expected):
-    assert [_slots.gpus_per_task(count, amount) for count in (2, 4, 6, 8)] == expected
+    assert [slots.gpus_per_task(count, amount) for count in (2, 4, 6, 8)] == expected
 
 
 def test_the_first_tasks_take_the_gpus_that_are_left_over():
-    assert _slots.gpus_per_task(5, 4) == [3, 2]
+    assert slots.gpus_per_task(5, 4) == [3, 2]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_the_first_tasks_take_the_gpus_that_are_left_over():
     ],
 )
 def test_indices_select_from_the_inherited_list(addresses, visible, expected):
-    assert _slots.choose_gpus(addresses, 2, visible, "key") == expected
+    assert slots.choose_gpus(addresses, 2, visible, "key") == expected
 
 
 @pytest.mark.parametrize(
@@ -40,4 +41,4 @@ def test_indices_select_from_the_inherited_list(addresses, visible, expected):
 )
 def test_unusable_addresses_name_the_setting(addresses, visible):
     with pytest.raises(ConfigError, match=r"the\.key"):
-        _slots.choose_gpus(addresses, 2, visible, "the.key")
+        slots.choose_gpus(addresses, 2, visible, "the.key")

@@ -14,8 +14,8 @@ import pytest
 
 import spark_tf_runner
 from spark_tf_runner import MirroredStrategyRunner, predict
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._launch import machine
-from spark_tf_runner._options import Options
 from tests.keras import small_models
 
 X, Y = small_models.rows(8)

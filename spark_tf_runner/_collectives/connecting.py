@@ -16,10 +16,10 @@ from dataclasses import dataclass
 
 from spark_tf_runner._collectives import host, links, native
 from spark_tf_runner._collectives.circle import Circle
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._collectives.host import Host
 from spark_tf_runner._collectives.links import Link
 from spark_tf_runner._collectives.route import Route
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import auth_socket, net
 from spark_tf_runner._protocol.framing import Channel
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from spark_tf_runner._collectives.group import OutOfStepError, PeerLostError
+from spark_tf_runner._peers.group import OutOfStepError, PeerLostError
 
 SUM, GATHER = b"sg"
 _CURE = "Build the same model on every rank, and freeze the same layers."

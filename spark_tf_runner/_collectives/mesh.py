@@ -7,10 +7,10 @@ import ctypes
 from collections.abc import Iterator
 
 from spark_tf_runner._collectives import connecting, native
-from spark_tf_runner._collectives.group import PeerGroup, PeerLostError
 from spark_tf_runner._collectives.host import Host
 from spark_tf_runner._collectives.links import Array
 from spark_tf_runner._collectives.route import Route
+from spark_tf_runner._peers.group import PeerGroup, PeerLostError
 
 
 class Mesh:

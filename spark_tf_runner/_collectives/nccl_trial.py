@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from spark_tf_runner._base.rows import gist_of
 from spark_tf_runner._collectives.collective import Nccl
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._rows import gist_of
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner.errors import ConfigError
 
 SECONDS = 90.0

@@ -17,18 +17,18 @@ from typing import Any, NoReturn, TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._data import cutting, row_independence
-from spark_tf_runner._data.passes import Passes
-from spark_tf_runner._data.row_mapping import Tensors
-from spark_tf_runner._patches import Patches, registry
-from spark_tf_runner._rows import (
+from spark_tf_runner._base.rows import (
     DIVISION_ATTRIBUTE,
     Division,
     building_for_one_worker,
     draw_seed,
     shard_reads,
 )
-from spark_tf_runner._slicing import row_count
+from spark_tf_runner._base.slicing import row_count
+from spark_tf_runner._data import cutting, row_independence
+from spark_tf_runner._data.conversion.row_mapping import Tensors
+from spark_tf_runner._data.passes import Passes
+from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
 

@@ -12,10 +12,10 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from spark_tf_runner._base.slicing import row_count, rows_where
 from spark_tf_runner._data import row_independence
+from spark_tf_runner._data.conversion.row_mapping import Tensors
 from spark_tf_runner._data.passes import Passes
-from spark_tf_runner._data.row_mapping import Tensors
-from spark_tf_runner._slicing import row_count, rows_where
 
 Dataset: TypeAlias = tf.data.Dataset
 _Stage: TypeAlias = Callable[[Dataset], Dataset]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._patches.entries import KERAS_PACKAGES
-from spark_tf_runner._rows import DIVISION_ATTRIBUTE
 from spark_tf_runner.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from spark_tf_runner._data.values import Integers
+from spark_tf_runner._data.conversion.values import Integers
 
 # The rows are gone through in blocks of this size. Changing it changes what a seed's split holds.
 _BLOCK = 1 << 18

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._data.row_mapping import Tensors
+from spark_tf_runner._base.slicing import row_count, rows_of
+from spark_tf_runner._data.conversion.row_mapping import Tensors
 from spark_tf_runner._patches import registry
-from spark_tf_runner._slicing import row_count, rows_of
 
 # TensorFlow calls these stateful, but trying them changes nothing. Inner functions are read too.
 _HARMLESS = {

@@ -10,8 +10,8 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from spark_tf_runner._options import whole_number
-from spark_tf_runner._rows import draw_seed, shard_reads
+from spark_tf_runner._base.options import whole_number
+from spark_tf_runner._base.rows import draw_seed, shard_reads
 from spark_tf_runner.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class Shard:
 
         It needs no Spark. Call your function with it, or pass it to `run` as you would a DataFrame.
         """
-        from spark_tf_runner._data import opening
+        from spark_tf_runner._data import held_tables
 
-        held = opening.hold_all(frame)
+        held = held_tables.hold_all(frame)
         return cls(held, held.layout, travels=True)
 
     def __repr__(self) -> str:
@@ -99,7 +99,7 @@ class Shard:
         ML vectors become NumPy arrays, except that sparse ones of over 4,096 places stay sparse.
         Integers and booleans that have a null on any rank get pandas's nullable types on all.
         """
-        from spark_tf_runner._data import pandas_tables
+        from spark_tf_runner._data.conversion import pandas_tables
 
         with_nulls = [int(path) for path in self._held.stats.nulls if path.isdecimal()]
         return pandas_tables.to_frame(self.to_arrow(), with_nulls)
@@ -134,8 +134,9 @@ class Shard:
             sparse: Give ML vectors among the features as a `SparseTensor`.
             fill: For any columns, the value that their nulls get.
         """
-        from spark_tf_runner._data import datasets, nulls
-        from spark_tf_runner._data.features import Options
+        from spark_tf_runner._data import datasets
+        from spark_tf_runner._data.conversion import nulls
+        from spark_tf_runner._data.conversion.features import Options
 
         batch_size = whole_number("batch_size", batch_size, 1)
         seed = None if seed is None else whole_number("seed", seed, 0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from spark_tf_runner._data.values import Integers
+from spark_tf_runner._data.conversion.values import Integers
 
 
 def receivers(holders: Integers, batch_size: int, ranks: int) -> Integers:

@@ -17,9 +17,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from spark_tf_runner._data import full_disk, values
-from spark_tf_runner._data.tensors import Converter
-from spark_tf_runner._data.values import Integers, Ragged, Shape, Values
+from spark_tf_runner._data.conversion import values
+from spark_tf_runner._data.conversion.tensors import Converter
+from spark_tf_runner._data.conversion.values import Integers, Ragged, Shape, Values
+from spark_tf_runner._data.transfer import full_disk
 
 _CHUNK = 1 << 22  # The number of values that are converted or written at a time.
 _MANY = 32  # So many tensors could use up the files that a process may have open.

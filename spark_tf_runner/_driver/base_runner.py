@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from spark_tf_runner._data import partitioning, spark_types
+from spark_tf_runner._base.log import log
+from spark_tf_runner._base.options import Options
+from spark_tf_runner._data.transfer import partitioning, spark_types
 from spark_tf_runner._driver import controller
 from spark_tf_runner._driver.reporting.record import RunRecord
 from spark_tf_runner._driver.reporting.run_state import RunState
@@ -18,8 +20,6 @@ from spark_tf_runner._launch import choice, scripts
 from spark_tf_runner._launch.base import Launcher
 from spark_tf_runner._launch.size_policy import Demand
 from spark_tf_runner._launch.spark import private, session
-from spark_tf_runner._log import keeping_warnings, log, warn
-from spark_tf_runner._options import Options
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
 from spark_tf_runner._protocol.topology import Topology
 from spark_tf_runner._shipping.spark_objects import spark_class
@@ -72,6 +72,7 @@ class BaseRunner:
         self._spark = cast("SparkSession | None", spark)  # Both kinds have the same methods.
         self._token = ""  # Unless processes outside the run need it, each attempt has its own.
         self._partitioner = ""
+        self._logged_params: Mapping[str, object] = {}
         self._latest: RunRecord | None = None
 
     @property
@@ -108,25 +109,20 @@ class BaseRunner:
         may_stay_in_process: bool = False,
     ) -> Iterator[PlannedRun]:
         """Decide where the run goes, and say so. Its launcher is closed when the block ends."""
-        options, warnings = self._options, list[str]()
-        with contextlib.ExitStack() as cleanup:
-            with keeping_warnings(warnings):
-                launcher, reason = choice.choose(
-                    self._spark,
-                    self._demand,
-                    options,
-                    dataframes,
-                    may_stay_in_process=may_stay_in_process,
-                )
-                cleanup.callback(launcher.close)
-                topology, size = self._topology(launcher.plan.roles), launcher.plan.describe()
-                if reason is not None:
-                    warn(f"{reason}, so this runs in local mode: {size}.")
-                elif topology.is_whole:
-                    log.info("Running %s, %s.", size, launcher.where)
+        options = self._options
+        launcher, reason = choice.choose(
+            self._spark, self._demand, options, dataframes, may_stay_in_process=may_stay_in_process
+        )
+        with contextlib.closing(launcher):
+            topology, size = self._topology(launcher.plan.roles), launcher.plan.describe()
             spec = controller.make_spec(program, topology, options, launcher)
             spec = replace(spec, token=self._token, variable_partitioner=self._partitioner)
-            yield PlannedRun(launcher, spec, RunState(spec.roles, warnings))
+            state = RunState(spec.roles, self._logged_params)
+            if reason is not None:
+                state.warn(f"{reason}, so this runs in local mode: {size}.")
+            elif topology.is_whole:
+                log.info("Running %s, %s.", size, launcher.where)
+            yield PlannedRun(launcher, spec, state)
 
     def _run_function(
         self,

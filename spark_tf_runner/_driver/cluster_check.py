@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver.reporting.run_state import RunState
-from spark_tf_runner._options import Options
 from spark_tf_runner._protocol import ports
 from spark_tf_runner.context import get_context
 

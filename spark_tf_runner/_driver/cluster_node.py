@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import socket
 
-from spark_tf_runner._collectives import given_cluster
+from spark_tf_runner._base.log import log
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver.server_group import ServerGroup
 from spark_tf_runner._launch.size_policy import Demand
-from spark_tf_runner._log import log
-from spark_tf_runner._options import Options
+from spark_tf_runner._peers import given_cluster
 from spark_tf_runner._protocol import auth_socket, net
 from spark_tf_runner._protocol.topology import GivenTopology, Topology
 from spark_tf_runner.cluster import ClusterConfig

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver import results, retry_policy, root_cause
 from spark_tf_runner._driver.attempt import Attempt
 from spark_tf_runner._driver.reporting.observer import Observer, observing
@@ -19,8 +20,6 @@ from spark_tf_runner._driver.reporting.run_state import Phase, RunState
 from spark_tf_runner._driver.retry_policy import Decision
 from spark_tf_runner._launch import warm_key
 from spark_tf_runner._launch.base import Launcher
-from spark_tf_runner._log import warn
-from spark_tf_runner._options import Options
 from spark_tf_runner._protocol import ports
 from spark_tf_runner._protocol.failure import OUT_OF_TIME, Cause, Failure
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
@@ -83,7 +82,7 @@ def execute(
     with observing(state, options, spec) as observer, _claimed_storage(spec, state) as storage:
         state.seed = _seed_of_the_run(storage)
         spec = replace(spec, seed=state.seed)
-        launcher.prepare()
+        launcher.prepare(state.warn)
         port_retries = restarts = losses = 0
         smallest, given_token = spec.size, spec.token
         while True:
@@ -178,21 +177,21 @@ def _claimed_storage(spec: Spec, state: RunState) -> Iterator[RunStorage | None]
     try:
         yield storage
     except BaseException as error:
-        if _release(claim, keep_state=True):
+        if _release(claim, state, keep_state=True):
             advice = f"The run's state is kept. To go on from it, pass name={spec.run_id!r}."
             if not isinstance(error, RunnerError):
-                warn(advice)
+                state.warn(advice)
             elif not (spec.is_named and isinstance(error, ConfigError)):
                 error.args = (f"{error}\n{advice}",)
         raise
-    _release(claim, keep_state=False)
+    _release(claim, state, keep_state=False)
 
 
-def _release(claim: Claim, *, keep_state: bool) -> bool:
+def _release(claim: Claim, state: RunState, *, keep_state: bool) -> bool:
     try:
         return claim.release(keep_state=keep_state)
     except Exception as error:
-        warn(f"Could not remove this run's files from storage_path: {error}")
+        state.warn(f"Could not remove this run's files from storage_path: {error}")
         return False
 
 

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from spark_tf_runner._base.log import log
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver import controller, root_cause
 from spark_tf_runner._driver.base_runner import BaseRunner, PlannedRun
 from spark_tf_runner._driver.reporting.record import RunRecord
 from spark_tf_runner._driver.reporting.run_state import Phase
 from spark_tf_runner._launch.size_policy import Demand
 from spark_tf_runner._launch.spark.session import ClassicOrConnect
-from spark_tf_runner._log import log
-from spark_tf_runner._options import Options
 from spark_tf_runner._protocol.failure import Failure
 from spark_tf_runner._protocol.spec import Program, UserCode
 from spark_tf_runner.errors import RunTimeoutError

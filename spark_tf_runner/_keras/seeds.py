@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._patches import Patches, registry
+from spark_tf_runner._peers.group import PeerGroup
 
 # A shuffle that has its seed from the run has this attribute. It counts the copies made of it.
 FROM_THE_RUN = "_spark_tf_runner_copies"

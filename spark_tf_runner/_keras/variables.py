@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._keras.keras_types import Array, Variable
+from spark_tf_runner._peers.group import PeerGroup
 
 # An attribute of a table of Keras 3 that is spread over servers. It lists the shards as variables.
 SHARDS = "_spark_tf_runner_shards"

@@ -10,18 +10,17 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from spark_tf_runner._activity import Activity
+from spark_tf_runner._base.activity import Activity
+from spark_tf_runner._base.saving import Saving
 from spark_tf_runner._collectives.background import BackgroundSums
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._collectives.mesh import Mesh
 from spark_tf_runner._collectives.relay import Relay
+from spark_tf_runner._keras.findings import Findings
 from spark_tf_runner._keras.gpu_grant import GpuGrant
 from spark_tf_runner._keras.keras_types import Model
-from spark_tf_runner._keras.prediction.board import Board
 from spark_tf_runner._keras.seeds import Seeds
-from spark_tf_runner._keras.verify.findings import Findings
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
-from spark_tf_runner._saving import Saving
 from spark_tf_runner._storage.run_storage import RunStorage
 from spark_tf_runner._strategy import scopes
 from spark_tf_runner._strategy.replica_set import ReplicaSet
@@ -36,7 +35,6 @@ class Links:
     for_fit: Mesh | Relay
     background: BackgroundSums | None  # It is set if the gradients of `fit` cross a network.
     shared: SharedVariables  # It has the exchange of custom loops.
-    predictions: Board | None  # It is None if the ranks cannot share their predictions.
 
 
 def _place_in_the_code() -> tuple[str, int | None]:

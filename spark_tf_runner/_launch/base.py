@@ -93,7 +93,7 @@ class Launcher(abc.ABC):
         """The call, in the form that `start` takes."""
         return pickling.pack(function, kwargs)
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self, warn: Callable[[str], None]) -> None:  # noqa: B027
         """Called once, before the first attempt. Raises ConfigError if no attempt could work."""
 
     def describe_tasks(self) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._launch import machine, size_policy
 from spark_tf_runner._launch.base import Launcher
 from spark_tf_runner._launch.in_process import InProcessLauncher
 from spark_tf_runner._launch.local import LocalLauncher
 from spark_tf_runner._launch.spark import private, session
-from spark_tf_runner._launch.spark.launcher import SparkLauncher
-from spark_tf_runner._options import Options
+from spark_tf_runner._launch.tasks.launcher import SparkLauncher
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession

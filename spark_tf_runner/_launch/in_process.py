@@ -15,18 +15,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spark_tf_runner import _gpus
-from spark_tf_runner._activity import Activity
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.activity import Activity
+from spark_tf_runner._base.saving import NewAttemptNeeded
 from spark_tf_runner._launch.base import Job, Reporter
 from spark_tf_runner._launch.machine import MachineLauncher, showing_only
 from spark_tf_runner._launch.spark import private
 from spark_tf_runner._patches import Patches, environment
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner._protocol.messages import Outcome, Route
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
-from spark_tf_runner._saving import NewAttemptNeeded
 from spark_tf_runner._supervisor.environment import usable_cpus
 from spark_tf_runner._supervisor.output import LineSplitter
 from spark_tf_runner._worker import failures, spark_state
@@ -88,7 +88,8 @@ class InProcessLauncher(MachineLauncher):
     ) -> Mapping[str, object]:
         if not spec.dataframes:
             return {}
-        from spark_tf_runner._data import opening, spool
+        from spark_tf_runner._data import opening
+        from spark_tf_runner._data.transfer import spool
 
         note = events.row_counter(functools.partial(reporter.event, 0), "received")
         summaries = spool.write(files.spool, spec.dataframes, self._batches(0), 1, note)
@@ -101,7 +102,7 @@ class InProcessLauncher(MachineLauncher):
         """Set this process up as a worker, until `patches` is closed."""
         gpus, emit = self._gpus_by_rank[0], functools.partial(reporter.event, 0)
         patches.enter_context(showing_only(gpus))
-        patches.enter_context(environment({**_gpus.memory_growth(), "TF_CONFIG": None}))
+        patches.enter_context(environment({**gpu_facts.memory_growth(), "TF_CONFIG": None}))
         # Importing TensorFlow and Keras sets variables of their own.
         before = dict(os.environ)
         from spark_tf_runner._keras.hooks import strategies

@@ -6,10 +6,10 @@ import os
 import socket
 import threading
 
+from spark_tf_runner._base.log import log
 from spark_tf_runner._launch.base import Job, Reporter
 from spark_tf_runner._launch.machine import MachineLauncher
 from spark_tf_runner._launch.spark import private
-from spark_tf_runner._log import log
 from spark_tf_runner._protocol import net
 from spark_tf_runner._protocol.failure import Cause, Failure
 from spark_tf_runner._protocol.messages import SparkState

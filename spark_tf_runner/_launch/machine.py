@@ -7,25 +7,24 @@ import contextlib
 import functools
 import math
 import os
-import re
-import subprocess
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spark_tf_runner._data import large_rows, partitioning
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.options import Options
+from spark_tf_runner._base.slots import choose_gpus
+from spark_tf_runner._data.transfer import large_rows, partitioning
 from spark_tf_runner._launch.base import Launcher, Reporter
 from spark_tf_runner._launch.size_policy import Plan
 from spark_tf_runner._launch.spark import private
 from spark_tf_runner._launch.spark.job import SparkJob
-from spark_tf_runner._options import Options
 from spark_tf_runner._patches import environment
 from spark_tf_runner._protocol import events
 from spark_tf_runner._protocol.failure import Cause
 from spark_tf_runner._protocol.messages import Message
-from spark_tf_runner._slots import choose_gpus
 from spark_tf_runner._supervisor.process import Workspace
 from spark_tf_runner.errors import ConfigError, TrainingError
 
@@ -56,20 +55,6 @@ def _callers_visible_gpus() -> str | None:
         return _replaced_setting[0] if _replaced_setting else os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def list_gpus(visible: str | None) -> list[str]:
-    """The GPUs of the machine that this runs on, given its CUDA_VISIBLE_DEVICES."""
-    if visible is not None:
-        entries = [entry.strip() for entry in visible.split(",")]
-        return [entry for entry in entries if re.match(r"\d|GPU-|MIG-", entry)]
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return re.findall(r"^GPU (\d+):", listing, re.MULTILINE)
-
-
 def available_gpus(spark: SparkSession | None, options: Options) -> list[str]:
     """The GPUs that Spark gave the driver, or else all that this process can see."""
     name = options.gpu_resource_name
@@ -81,7 +66,7 @@ def available_gpus(spark: SparkSession | None, options: Options) -> list[str]:
             addresses, visible = resources[name].addresses, _callers_visible_gpus()
             setting = f"spark.driver.resource.{name}.amount"
             return choose_gpus(addresses, len(addresses), visible, setting)
-    return list_gpus(_callers_visible_gpus())
+    return gpu_facts.usable(_callers_visible_gpus())
 
 
 class MachineLauncher(Launcher):

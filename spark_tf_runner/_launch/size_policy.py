@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from spark_tf_runner._options import Options
+from spark_tf_runner._base.options import Options
+from spark_tf_runner._base.slots import gpus_per_task
 from spark_tf_runner._protocol import topology
-from spark_tf_runner._slots import gpus_per_task
 from spark_tf_runner.errors import ConfigError
 
 

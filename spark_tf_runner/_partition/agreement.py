@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._partition import reading
-from spark_tf_runner._partition.graph import READS, Function, Node, Tensor, attribute
+from spark_tf_runner._partition.graphs import reading
+from spark_tf_runner._partition.graphs.graph import READS, Function, Node, Tensor, attribute
 from spark_tf_runner._partition.rewriting import OWN, writes_summary
 
 # These attributes are names, or are made the same by other means.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from spark_tf_runner._partition.graph import Function
+from spark_tf_runner._partition.graphs.graph import Function
 from spark_tf_runner._partition.pieces import Plan
 
 # They take the rows of a sparse gradient, which are fewer than its sum would have.

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import tensorflow as tf
 
 from spark_tf_runner._partition import joining, sizes
-from spark_tf_runner._partition.graph import Function, Node, Tensor
+from spark_tf_runner._partition.graphs.graph import Function, Node, Tensor
 from spark_tf_runner._partition.joining import Parcel
 from spark_tf_runner._partition.pieces import Overlap, Pieces
 from spark_tf_runner._partition.values import Value

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from spark_tf_runner._partition import sizes
-from spark_tf_runner._partition.graph import Node
+from spark_tf_runner._partition.graphs.graph import Node
 from spark_tf_runner._partition.sizes import Size
 from spark_tf_runner._partition.values import NoRuleError, Numbers, Value
 

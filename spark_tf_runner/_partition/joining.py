@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._partition import reading, sizes
-from spark_tf_runner._partition.graph import Node, Tensor
+from spark_tf_runner._partition import sizes
+from spark_tf_runner._partition.graphs import reading
+from spark_tf_runner._partition.graphs.graph import Node, Tensor
 from spark_tf_runner._partition.pieces import Pieces, Team, around
 from spark_tf_runner._partition.sizes import Shape, Unknown
 from spark_tf_runner._partition.values import CannotJoinError, Combine, Layout, Value

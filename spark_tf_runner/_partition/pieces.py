@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar
 
 import tensorflow as tf
 
+from spark_tf_runner._base.slots import spread
 from spark_tf_runner._partition import sizes
-from spark_tf_runner._partition.graph import Function, Node, StaticShape, Tensor
+from spark_tf_runner._partition.graphs.graph import Function, Node, StaticShape, Tensor
 from spark_tf_runner._partition.sizes import LooseShape, Polynomial, Shape, Size, Unknown
 from spark_tf_runner._partition.values import Division, Layout, Value
-from spark_tf_runner._slots import spread
 
 _Made = TypeVar("_Made")
 

@@ -11,18 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._partition import (
-    compiling,
-    control_flow,
-    costs,
-    draws,
-    integers,
-    reading,
-    rewriting,
-    writing,
-)
+from spark_tf_runner._partition import costs, integers, rewriting
 from spark_tf_runner._partition.agreement import Outline, Trace
-from spark_tf_runner._partition.graph import Function, Node, Tensor
+from spark_tf_runner._partition.graphs import compiling, reading, writing
+from spark_tf_runner._partition.graphs.graph import Function, Node, Tensor
+from spark_tf_runner._partition.ops import control_flow, draws
 from spark_tf_runner._partition.pieces import Pieces, Plan, Team
 from spark_tf_runner._partition.sizes import Size, Unknown, unknowns_of
 from spark_tf_runner._partition.values import CannotJoinError, Division, Layout, Value

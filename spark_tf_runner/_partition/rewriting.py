@@ -11,23 +11,20 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._partition import (
+from spark_tf_runner._partition import integers, joining, sizes, splitting
+from spark_tf_runner._partition.early_sums import EarlySums
+from spark_tf_runner._partition.graphs.graph import Function, Node, Tensor
+from spark_tf_runner._partition.ops import (
     containers,
     control_flow,
     draws,
-    integers,
-    joining,
     moments,
     narrowing,
     shapes,
-    signatures,
-    sizes,
     sparse,
-    splitting,
 )
-from spark_tf_runner._partition.early_sums import EarlySums
-from spark_tf_runner._partition.graph import Function, Node, Tensor
 from spark_tf_runner._partition.pieces import Pieces, WaitError
+from spark_tf_runner._partition.rules import signatures
 from spark_tf_runner._partition.values import Combine, Value
 
 # It returns the values of the op's outputs, or None to leave the op to its rule.

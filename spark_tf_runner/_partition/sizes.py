@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from spark_tf_runner._partition.graph import Function, Tensor
+    from spark_tf_runner._partition.graphs.graph import Function, Tensor
 
 _numbers = itertools.count()
 _USUAL_LENGTH = 32

@@ -9,11 +9,12 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._partition import moving_rules, signatures, sizes  # noqa: F401
-from spark_tf_runner._partition.arithmetic_rules import HEAVY
-from spark_tf_runner._partition.graph import Node, Tensor
+from spark_tf_runner._partition import sizes
+from spark_tf_runner._partition.graphs.graph import Node, Tensor
 from spark_tf_runner._partition.pieces import Pieces
-from spark_tf_runner._partition.signatures import Label, Signature
+from spark_tf_runner._partition.rules import moving_rules, signatures  # noqa: F401
+from spark_tf_runner._partition.rules.arithmetic_rules import HEAVY
+from spark_tf_runner._partition.rules.signatures import Label, Signature
 from spark_tf_runner._partition.sizes import LooseShape, Size, Unknown
 from spark_tf_runner._partition.values import Combine, Layout, Value
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from spark_tf_runner._partition.graph import Node, Tensor
+from spark_tf_runner._partition.graphs.graph import Node, Tensor
 from spark_tf_runner._partition.sizes import LooseShape, Shape, Size
 
 # The elements of a small tensor of integers. Each is a size, or None if it is not known.

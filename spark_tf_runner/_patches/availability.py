@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spark_tf_runner import _log
-from spark_tf_runner._patches import file_registry, registry
-from spark_tf_runner._patches.entries import Entry, Feature, Missing, attribute_of
+from spark_tf_runner._base.log import log
+from spark_tf_runner._patches import registry
+from spark_tf_runner._patches.entries import Entry, Feature, Missing
 from spark_tf_runner.errors import ConfigError
 
 
@@ -21,13 +21,12 @@ class _Listener:
 
 
 # The last one gets the warnings. It serves all threads, since replicas run in their own.
-_listeners = [_Listener(_log.warn)]
+_listeners = [_Listener(log.warning)]
 
 
 def entries() -> dict[str, Entry]:
     """Return the whole registry, by name."""
-    names = {**vars(registry), **vars(file_registry)}
-    return {name: each for name, each in names.items() if isinstance(each, Entry)}
+    return {name: each for name, each in vars(registry).items() if isinstance(each, Entry)}
 
 
 @functools.cache
@@ -52,14 +51,6 @@ def has_or_warns(feature: Feature, keras: str | None = None) -> bool:
     if missing := first_missing(feature, keras):
         warn_once(missing)
     return missing is None
-
-
-def instance_has_or_warns(instance: object, entry: Entry) -> bool:
-    """Return whether the instance has the entry's attributes, and warn if it does not."""
-    lacking = [x for x in entry.applicable_targets() if not hasattr(instance, attribute_of(x))]
-    if lacking:
-        warn_once(Missing(lacking[0], entry.feature))
-    return not lacking
 
 
 def optional(entry: Entry) -> Any:

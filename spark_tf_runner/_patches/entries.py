@@ -88,7 +88,6 @@ class Use(enum.Enum):
     ADD = "It sets an attribute that the class need not have."
     PATCH_INSTANCE = "It replaces the attribute on single instances of the class."
     READ = "It only uses the name, which is private."
-    READ_INSTANCE = "It only reads the attribute, which is private, on instances of the class."
 
 
 @dataclass(frozen=True)
@@ -186,5 +185,5 @@ def _find(target: str, use: Use) -> Place | None:
     if use is Use.PATCH_WHERE_DEFINED:
         return next((Place(each, name) for each in owner.__mro__ if name in vars(each)), None)
     # Only an instance can show whether it has an attribute, so that is checked when there is one.
-    found = use in (Use.ADD, Use.PATCH_INSTANCE, Use.READ_INSTANCE) or hasattr(owner, name)
+    found = use in (Use.ADD, Use.PATCH_INSTANCE) or hasattr(owner, name)
     return Place(owner, name) if found else None

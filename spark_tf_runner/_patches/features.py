@@ -88,7 +88,6 @@ PLAIN_LOOPS = Feature(
     "Or move the loop's body into a model's train_step.",
 )
 CUSTOM_LOOPS = Feature(_WARN, "the steps of custom loops take longer")
-SHARED_PREDICTIONS = Feature(_WARN, "each rank predicts all rows, even if all make the same call")
 CLEARING_THE_SESSION = Feature(
     _WARN, "clear_session() drops the strategy's scope", "Or leave that call out."
 )
@@ -111,6 +110,17 @@ GPU_DETECTION = Feature(_WARN, "it is not known whether this process has already
 
 SAVING = Feature(
     _WARN, "ranks that save to one path may mix their files", "Or save on one rank only."
+)
+CSV_WITHOUT_APPENDS = Feature(
+    _WARN,
+    "CSVLogger may fail in a folder that allows no appends",
+    "Or log to a local folder, and copy the file afterwards.",
+)
+NO_LEFTOVERS = Feature(_WARN, "a killed worker may leave AutoGraph's files in TMPDIR")
+SHARED_DOWNLOADS = Feature(
+    _WARN,
+    "the workers of a host may download one file at the same time, and damage it",
+    "Or download it on each host beforehand.",
 )
 MODEL_ARCHIVES = Feature(
     _WARN, "a model travels as a copy of its objects, which needs the same Keras where it arrives"

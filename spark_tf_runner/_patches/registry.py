@@ -449,13 +449,6 @@ MODEL_PREDICTION = Entry(
     features.KERAS_METHODS,
     Use.PATCH_WHERE_DEFINED,
 )
-PREDICT_FUNCTION = Entry(
-    _in_each_keras("Model.predict_function"),
-    "Between two batches, a prediction sees whether the other ranks are making it too.",
-    features.SHARED_PREDICTIONS,
-    Use.PATCH_INSTANCE,
-    _SUPPORTED_KERAS,
-)
 PREDICT_STEP = Entry(
     _in_each_keras("Model.predict_step"),
     "Keras turns XLA off under any strategy, though a prediction uses only one GPU.",
@@ -725,6 +718,45 @@ TF_KERAS_CASTING_VARIABLE = Entry(
     "In the copy of a model with mixed precision, the variables must cast themselves again.",
     features.MODEL_COPIES,
     Use.READ,
+)
+
+# Files: downloads, temporary ones, and folders that allow no seeks or appends.
+
+_DATASETS = "boston_housing cifar10 cifar100 fashion_mnist imdb mnist reuters"
+
+DOWNLOADS = Entry(
+    [
+        "keras.src.utils.file_utils:get_file",
+        "keras.src.datasets.california_housing:get_file",
+        "tf_keras.src.utils.data_utils:get_file",
+        *(f"{package}:utils.get_file" for package in KERAS_PACKAGES),
+        *(f"{x}.src.datasets.{y}:get_file" for x in KERAS_PACKAGES for y in _DATASETS.split()),
+    ],
+    "Keras takes no lock on its cache. Each module that has imported the function is named.",
+    features.SHARED_DOWNLOADS,
+)
+AUTOGRAPH_FILES = Entry(
+    ["tensorflow.python.autograph.pyct.loader:tempfile"],
+    "AutoGraph removes the files of converted functions only when the process exits by itself.",
+    features.NO_LEFTOVERS,
+)
+CSV_LOG = Entry(
+    [f"{package}:callbacks.CSVLogger.on_train_begin" for package in KERAS_PACKAGES],
+    "In a folder that allows no appends, the log is written anew after each epoch.",
+    features.CSV_WITHOUT_APPENDS,
+)
+TF_KERAS_HDF5_FILE = Entry(
+    [
+        "tf_keras.src.saving.saving_lib:save_weights_only",
+        "tf_keras.src.saving.legacy.hdf5_format:save_model_to_hdf5",
+    ],
+    "An HDF5 file is written where seeks are allowed, and moved into place when it is complete.",
+    features.SAVING,
+)
+TF_KERAS_LEGACY_WEIGHTS = Entry(
+    ["tf_keras.src.saving.legacy.save:save_weights"],
+    "It writes either a checkpoint or an HDF5 file, and the latter needs seeks.",
+    features.SAVING,
 )
 
 # Spark.

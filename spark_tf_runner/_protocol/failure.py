@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import resource
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,17 @@ def users_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
     """Without this package's own frames, unless there is nothing else."""
     kept = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
     return [frame for frame in kept if not frame.filename.endswith("runpy.py")] or list(frames)
+
+
+def memory_limit_hint() -> str:
+    """A sentence to add to a failure for lack of memory, if Spark limits this process's."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return ""
+    return (
+        f" The worker's address space is limited to {limit >> 20} MiB, as "
+        "spark.executor.pyspark.memory does. Raise or unset that setting."
+    )
 
 
 OUT_OF_TIME = Failure(

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import IO, TypeVar
 
-from spark_tf_runner import _gpus
+from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._patches import environment
 
 _Loaded = TypeVar("_Loaded")
@@ -25,7 +25,7 @@ def load_result(file: IO[bytes]) -> object:
     The GPUs are not hidden, because that would last for the whole process. Nor is a model put on
     the CPU, because XLA on a GPU cannot read it there.
     """
-    with environment(_gpus.memory_growth()):
+    with environment(gpu_facts.memory_growth()):
         return pickle.load(file)
 
 

@@ -20,7 +20,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from spark_tf_runner._log import log
+from spark_tf_runner._base.log import log
 from spark_tf_runner._storage.run_storage import RunStorage
 from spark_tf_runner._storage.streams import StorageError
 from spark_tf_runner.errors import ConfigError, RunnerError

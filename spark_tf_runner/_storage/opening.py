@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote
 
+from spark_tf_runner._base.storage_urls import ARROW_SCHEMES, HADOOP_SCHEMES, Url, checked
 from spark_tf_runner._storage.file_systems import ArrowFileSystem, FileSystem, TensorFlowFileSystem
-from spark_tf_runner._storage_path import ARROW_SCHEMES, HADOOP_SCHEMES, Url, checked
 from spark_tf_runner.errors import ConfigError
 
 ANSWER_SECONDS = 60.0  # Hadoop's client would try a silent host for a quarter of an hour.

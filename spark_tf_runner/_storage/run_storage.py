@@ -10,10 +10,10 @@ import posixpath
 from collections.abc import Callable, Iterator
 from typing import IO, cast
 
-from spark_tf_runner import _storage_path
+from spark_tf_runner._base import storage_urls
+from spark_tf_runner._base.storage_urls import Url
 from spark_tf_runner._storage import opening, versions
 from spark_tf_runner._storage.streams import StorageError, Stream, translated_errors
-from spark_tf_runner._storage_path import Url
 from spark_tf_runner.errors import ConfigError
 
 RESULT = "result.pickle"  # The file for a result that is too large to go back through Spark.
@@ -56,7 +56,7 @@ class RunStorage:
         self._storage_path = root
         self._name = f"spark-tf-runner-{run_id}"
         self.run_id = run_id
-        self.root = _storage_path.shown(root)
+        self.root = storage_urls.shown(root)
         self.folder = posixpath.join(self.root, self._name)
         self.is_local = Url.parse(root) is None
 
@@ -114,7 +114,7 @@ class RunStorage:
                 yield
         except StorageError as error:
             url = Url.parse(self._storage_path)
-            is_hadoop = url and url.scheme in _storage_path.HADOOP_SCHEMES
+            is_hadoop = url and url.scheme in storage_urls.HADOOP_SCHEMES
             cure = _HADOOP_CURE if is_hadoop else _BUCKET_CURE if url else _FOLDER_CURE
             raise ConfigError(
                 f"{who} cannot write to storage_path {self.root!r}: {error}. {cure}"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 
-from spark_tf_runner._storage_path import without_secrets
+from spark_tf_runner._base.storage_urls import without_secrets
 from spark_tf_runner.errors import ConfigError, RunnerError
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from spark_tf_runner import _slicing
+from spark_tf_runner._base import slicing
+from spark_tf_runner._base.replica_count import ReplicaCount
 from spark_tf_runner._patches import availability, features, registry
-from spark_tf_runner._replica_count import ReplicaCount
 from spark_tf_runner._strategy import shared_variables
 from spark_tf_runner._strategy.loop_exchange import Summand
 from spark_tf_runner._strategy.replica_set import ReplicaSet
@@ -245,7 +245,7 @@ class ThinExtended(tf.distribute.StrategyExtended):  # type: ignore[misc]
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None
     ) -> tf.distribute.DistributedDataset:
         """TensorFlow would give each rank as many rows, so each picks its own from all batches."""
-        pieces = _slicing.for_replicas(dataset, self.replicas.count, self.replicas.own)
+        pieces = slicing.for_replicas(dataset, self.replicas.count, self.replicas.own)
         return self._distribute_datasets_from_function(lambda _: pieces, options)
 
     def _distribute_datasets_from_function(

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from spark_tf_runner import _gpus
+from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._collectives.collective import Collective
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._peers.group import PeerGroup
 
 BUCKET_BYTES = 32 << 20
 
@@ -22,14 +22,12 @@ class ReplicaSet:
         counts: How many replicas each rank has.
         peers: For small Python values, between the ranks.
         collective: For tensors. It is None if there is no other rank.
-        own_address: Where the other ranks reach this one.
     """
 
     devices: Sequence[str]
     counts: Sequence[int]
     peers: PeerGroup = field(default_factory=PeerGroup)
     collective: Collective | None = None
-    own_address: str = ""
     bucket_bytes: int = BUCKET_BYTES
 
     @property
@@ -53,7 +51,7 @@ class ReplicaSet:
 
     @functools.cached_property
     def on_cpus(self) -> bool:
-        return all(map(_gpus.is_cpu, self.devices))
+        return all(map(gpu_facts.is_cpu, self.devices))
 
     @functools.cached_property
     def alone(self) -> ReplicaSet:

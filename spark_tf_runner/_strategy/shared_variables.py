@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._base.per_thread import PerThread
 from spark_tf_runner._patches import Patches, registry
-from spark_tf_runner._per_thread import PerThread
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._strategy.loop_exchange import LoopExchange
 from spark_tf_runner.errors import ConfigError
 

@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-import resource
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 
 from spark_tf_runner._protocol import ports
-from spark_tf_runner._protocol.failure import Cause, Failure
+from spark_tf_runner._protocol.failure import Cause, Failure, memory_limit_hint
 from spark_tf_runner._protocol.messages import Lines, RankReady
 from spark_tf_runner._supervisor.task_slot import TaskSlot
 from spark_tf_runner.errors import ConfigError
 
 # What TensorFlow prints as it aborts a process whose peer has died.
 _PEER_DEATH = ("coordination service", "coordination_service", "CoordinationService")
-
-
-def _memory_limit_hint() -> str:
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return ""
-    return (
-        f" The worker's address space is limited to {limit >> 20} MiB, as "
-        "spark.executor.pyspark.memory does. Raise or unset that setting."
-    )
-
-
-def with_memory_hint(failure: Failure) -> Failure:
-    """Name Spark's limit on memory, if there is one and the worker ran out."""
-    if "MemoryError" in failure.message or "ResourceExhausted" in failure.message:
-        return replace(failure, message=failure.message + _memory_limit_hint())
-    return failure
 
 
 def too_slow(slot: TaskSlot, task: str, seconds: float, allowed_ports: str) -> Failure:
@@ -75,7 +56,7 @@ def death(rank: int, code: int | None, output: Sequence[Lines]) -> Failure:
             )
     last_output = "\n".join([line for lines in output for line in lines.texts][-100:])
     collateral = code == -signal.SIGABRT and any(sign in last_output for sign in _PEER_DEATH)
-    return Failure(Cause.DIED, text + _memory_limit_hint(), rank, code, collateral=collateral)
+    return Failure(Cause.DIED, text + memory_limit_hint(), rank, code, collateral=collateral)
 
 
 def wrong_python(driver: str, host: str) -> str | None:

@@ -39,7 +39,7 @@ def worker_environment(
         defaults["TF_NUM_INTEROP_THREADS"] = str(max(2, min(cpus, 4)))
     if not gpus and (sys.platform, platform.machine()) == ("linux", "x86_64"):
         # TensorFlow turns oneDNN on only for newer CPUs, but older ones gain by it too.
-        # `_keras/hooks/onednn.py` keeps training away from a kernel of it that is not safe.
+        # `_keras/step/onednn.py` keeps training away from a kernel of it that is not safe.
         defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"
     if spec.cpus_per_slot:  # Spark sets this one itself, from the cores that it thinks a task has.
         inherited = {x: y for x, y in inherited.items() if x != "OMP_NUM_THREADS"}

@@ -21,7 +21,7 @@ from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
 from spark_tf_runner._shipping import sources
 from spark_tf_runner._supervisor import diagnosis, process
-from spark_tf_runner._supervisor.coordinator import Coordinator
+from spark_tf_runner._supervisor.coordination.coordinator import Coordinator
 from spark_tf_runner._supervisor.environment import worker_environment
 from spark_tf_runner._supervisor.output import Output
 from spark_tf_runner._supervisor.task_slot import TaskSlot

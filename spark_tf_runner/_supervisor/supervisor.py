@@ -23,7 +23,7 @@ from spark_tf_runner._protocol.row_summary import RowSummary
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._supervisor import diagnosis, driver_link, result_routes
-from spark_tf_runner._supervisor.coordinator_link import CoordinatorLink
+from spark_tf_runner._supervisor.coordination.coordinator_link import CoordinatorLink
 from spark_tf_runner._supervisor.output import Output
 from spark_tf_runner._supervisor.preparation import Preparation
 from spark_tf_runner._supervisor.process import WorkerProcess
@@ -184,7 +184,7 @@ class _Supervisor:
     def _write_rows(self) -> None:
         rows = {}
         if self._spec.dataframes:
-            from spark_tf_runner._data import spool
+            from spark_tf_runner._data.transfer import spool
 
             folder, batches = self._prepared.files.spool, self._batches_until_stopped()
             note = events.row_counter(self._driver.emit, "received")
@@ -269,7 +269,7 @@ class _Supervisor:
             case messages.Stored(str(error)):
                 self._try_next_route(error)
             case messages.Failed(failure):
-                self._fail(diagnosis.with_memory_hint(replace(failure, rank=self._slot.rank)))
+                self._fail(replace(failure, rank=self._slot.rank))
             case messages.WorkerExited(code):
                 self._writes = 0
                 self._after_exit(code)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from spark_tf_runner import _storage_path
+from spark_tf_runner._base import storage_urls
 from spark_tf_runner._protocol import events
 from spark_tf_runner.context import get_context
 
@@ -61,7 +61,7 @@ def follow(
             if last_look or newest(root) == latest:
                 raise
     if seen == stale:
-        shown = _storage_path.shown(root)
+        shown = storage_urls.shown(root)
         context._emit(events.Warned(f"The evaluator never ran: no checkpoint came to {shown}."))
 
 

@@ -9,10 +9,10 @@ import traceback
 
 import cloudpickle
 
-from spark_tf_runner._collectives.group import PeerLostError
+from spark_tf_runner._base.saving import NewAttemptNeeded
+from spark_tf_runner._peers.group import PeerLostError
 from spark_tf_runner._protocol.auth_socket import NoAnswerError
-from spark_tf_runner._protocol.failure import Cause, Failure, users_frames
-from spark_tf_runner._saving import NewAttemptNeeded
+from spark_tf_runner._protocol.failure import Cause, Failure, memory_limit_hint, users_frames
 from spark_tf_runner._tunnels.gate import PortTakenError
 from spark_tf_runner.errors import ConfigError
 
@@ -56,6 +56,8 @@ def describe(error: BaseException, rank: int) -> Failure:
     collateral = isinstance(error, PeerLostError) or (
         from_tensorflow and (name in _CONNECTION_ERRORS or _PEER_TROUBLE.search(text) is not None)
     )
+    if isinstance(error, MemoryError) or (from_tensorflow and name == "ResourceExhaustedError"):
+        text += memory_limit_hint()
     pickled = b""
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)

@@ -18,8 +18,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._patches import Patches
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import codec, messages, tls
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._protocol.workspace import WorkspaceFiles

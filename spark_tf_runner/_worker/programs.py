@@ -10,17 +10,19 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._collectives import given_cluster
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._data.shard import Shard
-from spark_tf_runner._keras.hooks import backends, downloads, install, lambdas, servers
+from spark_tf_runner._keras.cluster_servers import servers
+from spark_tf_runner._keras.files import downloads
+from spark_tf_runner._keras.hooks import backends, install, lambdas
 from spark_tf_runner._keras.results import result_pickling
 from spark_tf_runner._patches import Patches, availability, features
+from spark_tf_runner._peers import given_cluster
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import messages, net, topology
 from spark_tf_runner._protocol.spec import Program, Spec
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
-from spark_tf_runner._rows import shard_reads
 from spark_tf_runner._shipping import log_settings
 from spark_tf_runner._shipping.archive import Manifest
 from spark_tf_runner._tunnels.closed_ports import ClosedPorts

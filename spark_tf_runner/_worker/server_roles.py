@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.hooks import sharded_tables
+from spark_tf_runner._keras.cluster_servers import sharded_tables
 from spark_tf_runner._patches import Patches
 from spark_tf_runner._protocol import messages, net, ports
 from spark_tf_runner._protocol.spec import EVALUATOR, Program, Spec

@@ -135,7 +135,7 @@ def _check_targets(
     import numpy as np
     import pyarrow as pa
 
-    from spark_tf_runner._data import columns, nulls
+    from spark_tf_runner._data.conversion import columns, nulls
 
     problems = []
     for name, table in itertools.product(
@@ -168,7 +168,8 @@ def _for_the_model(
     """Check the features against the model's inputs and reshape them, as `transform` will."""
     import tensorflow as tf
 
-    from spark_tf_runner._data import features, finishing, model_inputs, nulls, tensors
+    from spark_tf_runner._data.conversion import features, finishing, nulls, tensors
+    from spark_tf_runner._data.prediction import model_inputs
 
     if reading["map_row"] is not None:
         return dataset

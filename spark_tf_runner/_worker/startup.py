@@ -6,21 +6,22 @@ import os
 
 import tensorflow as tf
 
-from spark_tf_runner import _gpus, context
-from spark_tf_runner._activity import Activity
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner import context
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.activity import Activity
+from spark_tf_runner._base.replica_count import ReplicaCount
+from spark_tf_runner._base.rows import shard_reads
+from spark_tf_runner._base.saving import Saving
 from spark_tf_runner._keras.checkpoint.own_loops import OwnLoops
 from spark_tf_runner._keras.gpu_grant import GpuGrant
 from spark_tf_runner._keras.hooks import install, strategies
 from spark_tf_runner._keras.seeds import Seeds
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner._protocol.spec import Spec
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
-from spark_tf_runner._replica_count import ReplicaCount
-from spark_tf_runner._rows import shard_reads
-from spark_tf_runner._saving import Saving
 from spark_tf_runner._storage.run_storage import RunStorage
 
 
@@ -29,7 +30,7 @@ def _look_for_gpus(spec: Spec, rank: int) -> GpuGrant:
         return GpuGrant()
     opened_before = strategies.may_have_opened_devices()
     seen = len(tf.config.list_physical_devices("GPU"))
-    required = spec.use_gpu is True and not os.environ.get(_gpus.STAND_INS)
+    required = spec.use_gpu is True and not os.environ.get(gpu_facts.STAND_INS)
     return GpuGrant(spec.gpus[rank], seen, required, opened_before)
 
 

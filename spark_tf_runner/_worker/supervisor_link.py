@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 
-from spark_tf_runner._activity import Activity
+from spark_tf_runner._base.activity import Activity
 from spark_tf_runner._protocol import messages
 from spark_tf_runner._protocol.failure import users_frames
 from spark_tf_runner._protocol.framing import Channel

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pyspark.ml import Estimator
 from pyspark.sql import functions
 
-from spark_tf_runner._driver.reporting import mlflow
 from spark_tf_runner._worker import stage_fit
 from spark_tf_runner.errors import ConfigError
 from spark_tf_runner.ml import _label_sets
@@ -59,7 +58,8 @@ class _KerasEstimator(Estimator[_Model], Savable, KerasParams):
         """Check the columns that the Params name, and return those that must go to the workers."""
         import pyarrow as pa
 
-        from spark_tf_runner._data import columns, features, nulls, spark_types
+        from spark_tf_runner._data.conversion import columns, features, nulls
+        from spark_tf_runner._data.transfer import spark_types
 
         schema = pa.schema(list(spark_types.arrow_type(dataset.schema)))
         index, given = columns.ColumnIndex(schema, "The DataFrame"), self._feature_options()
@@ -130,18 +130,20 @@ class _KerasEstimator(Estimator[_Model], Savable, KerasParams):
             "shuffle": self._get("shuffle"),
             "seed": self._get("seed") % (1 << 32),
         }
-        shown = {**keywords, **{x: self._get(x) for x in _LOGGED if self.isDefined(x)}}
-        with mlflow.stage_params.set_to(shown):
-            keras_model, history, output = runner.run(
-                stage_fit.train,
-                build=self._get("buildFn"),
-                keywords=keywords,
-                reading=reading,
-                fitting={"epochs": self._get("epochs"), "callbacks": self._get("callbacks")},
-                classifies=isinstance(self, ClassifierParams),
-                label_form=label_form,
-                **frames,
-            )
+        runner._logged_params = {
+            **keywords,
+            **{x: self._get(x) for x in _LOGGED if self.isDefined(x)},
+        }
+        keras_model, history, output = runner.run(
+            stage_fit.train,
+            build=self._get("buildFn"),
+            keywords=keywords,
+            reading=reading,
+            fitting={"epochs": self._get("epochs"), "callbacks": self._get("callbacks")},
+            classifies=isinstance(self, ClassifierParams),
+            label_form=label_form,
+            **frames,
+        )
         model.keras_model, model.history, model._output = keras_model, history, output
         return self._copyValues(model)
 

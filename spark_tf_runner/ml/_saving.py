@@ -32,8 +32,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
-from spark_tf_runner import _gpus, _storage_path
-from spark_tf_runner._log import warn
+from spark_tf_runner._base import gpu_facts, storage_urls
+from spark_tf_runner._base.log import log
 from spark_tf_runner._patches import environment
 from spark_tf_runner._shipping import pickling, unpacking
 from spark_tf_runner._worker.stage_fit import Output
@@ -93,12 +93,14 @@ def _as_data(values: Mapping[str, object]) -> tuple[dict[str, object], dict[str,
 
 def _without_secrets(options: dict[str, Any], *, is_model: bool) -> dict[str, object]:
     path = options.get("storage_path")
-    has_secrets = isinstance(path, str) and _storage_path.shown(path) != path
+    has_secrets = isinstance(path, str) and storage_urls.shown(path) != path
     left_out = [
         x for x in options if x in ("env", "spark") or (x == "storage_path" and has_secrets)
     ]
     if left_out and not is_model:
-        warn(f"runnerOptions is saved without {' and '.join(left_out)}. Set that after loading.")
+        log.warning(
+            f"runnerOptions is saved without {' and '.join(left_out)}. Set that after loading."
+        )
     # These matter only to `fit`, and are not plain data.
     left_out += ["on_metrics", "ports"] * is_model
     options = {**options, "storage_path": os.fspath(path)} if isinstance(path, Path) else options
@@ -227,7 +229,7 @@ class _Reader(MLReader[_Stage]):
         folder = _folders.of(self.sparkSession, os.fspath(path))
         self._check(os.fspath(path), metadata := folder.metadata())
         stage = cast(KerasParams, self._kind())._resetUid(metadata["uid"])
-        with environment(_gpus.memory_growth()):
+        with environment(gpu_facts.memory_growth()):
             found = self._contents(folder, metadata)
         if "model" in found:
             model = cast("KerasModel", stage)

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_tf_runner._collectives import group, tree
-from spark_tf_runner._collectives.group import OutOfStepError, PeerGroup, PeerLostError
+from spark_tf_runner._peers import group, tree
+from spark_tf_runner._peers.group import OutOfStepError, PeerGroup, PeerLostError
 from tests.collectives.threads import joined, on_each
 
 pytestmark = pytest.mark.fast

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from spark_tf_runner._collectives import meetings
+from spark_tf_runner._peers import meetings
 from tests.collectives.threads import joined, on_each
 
 pytestmark = pytest.mark.fast

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_tf_runner._collectives import host, links, mesh, native
-from spark_tf_runner._collectives.group import OutOfStepError, PeerLostError
+from spark_tf_runner._peers.group import OutOfStepError, PeerLostError
 from spark_tf_runner._protocol import auth_socket, net
 from spark_tf_runner._protocol.tls import Credentials
 from tests.collectives.threads import joined, on_each, on_hosts_of

@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 from spark_tf_runner._collectives import connecting
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import net
 from spark_tf_runner._protocol.tls import Credentials
 

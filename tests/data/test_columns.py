@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_tf_runner import ConfigError
-from spark_tf_runner._data import columns
+from spark_tf_runner._data.conversion import columns
 
 pytestmark = pytest.mark.fast
 POINT = pa.struct([("X", pa.int8())])

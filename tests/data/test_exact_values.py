@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_tf_runner import ConfigError, Shard
-from spark_tf_runner._data import features, pandas_tables, tensors
-from spark_tf_runner._data.column_stats import ColumnStats
-from spark_tf_runner._data.columns import ColumnIndex
+from spark_tf_runner._data.conversion import features, pandas_tables, tensors
+from spark_tf_runner._data.conversion.column_stats import ColumnStats
+from spark_tf_runner._data.conversion.columns import ColumnIndex
 
 pytestmark = pytest.mark.fast
 RANDOM = np.random.default_rng(0)
@@ -120,7 +120,7 @@ def test_whole_numbers_in_lists_and_structs_reach_pandas_exactly():
 
 
 def test_a_shard_and_its_table_pickle_to_about_their_size(monkeypatch):
-    monkeypatch.setattr("spark_tf_runner._data.opening._patch_for_good", lambda: None)
+    monkeypatch.setattr("spark_tf_runner._data.held_tables._patch_for_good", lambda: None)
     frame = pd.DataFrame(RANDOM.random((500_000, 5)))
     shard = Shard.from_pandas(frame)
     for each in (shard, shard.to_arrow(), shard.split(0.5)[0]):

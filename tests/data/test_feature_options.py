@@ -164,7 +164,7 @@ def shard(dataframe):
     """It has the very Arrow types that Spark sends."""
     import pyarrow as pa
 
-    from spark_tf_runner._data.partitioning import fetch_batches
+    from spark_tf_runner._data.transfer.partitioning import fetch_batches
 
     return Shard.from_pandas(pa.Table.from_batches(fetch_batches(dataframe)))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from spark_tf_runner import ConfigError, MirroredStrategyRunner, Shard
-from spark_tf_runner._data import large_rows
+from spark_tf_runner._data.transfer import large_rows
 from spark_tf_runner._driver.reporting import console
 from spark_tf_runner._protocol import events
 from tests.keras import small_models

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spark_tf_runner._data import partitioning
+from spark_tf_runner._data.transfer import partitioning
 
 pytestmark = pytest.mark.matrix
 

@@ -28,7 +28,11 @@ def marks(layout, name):
     """CI runs each case on Spark, and those that depend on Keras with tf-keras too."""
     depends_on_keras = name.startswith(("adapt_learns", "a_feature", "a_boolean", "validation"))
     if layout == "2 workers on Spark":
-        return [pytest.mark.slow, *[pytest.mark.matrix] * depends_on_keras]
+        return [
+            pytest.mark.slow,
+            pytest.mark.starts_spark,
+            *[pytest.mark.matrix] * depends_on_keras,
+        ]
     return pytest.mark.slow if layout == "tf-keras" and depends_on_keras else pytest.mark.sweep
 
 

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pytest
 
 from spark_tf_runner import ConfigError, RunnerError
-from spark_tf_runner._data import columns, features, scoring, scoring_process
-from spark_tf_runner._data.scoring_gpus import GpuSource
+from spark_tf_runner._data.conversion import columns, features
+from spark_tf_runner._data.prediction import scoring, scoring_process
+from spark_tf_runner._data.prediction.scoring_gpus import GpuSource
 from tests import watching
 
 pytestmark = pytest.mark.slow

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spark_tf_runner._base.slots import spread
 from spark_tf_runner._data import shuffling
 from spark_tf_runner._data.layout import Layout, Sample
-from spark_tf_runner._slots import spread
 
 pytestmark = pytest.mark.fast
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_tf_runner._data import spool
-from spark_tf_runner._data.partitioning import DATAFRAME, PARTITION_SHIFT, ROW_ID
+from spark_tf_runner._data.transfer import spool
+from spark_tf_runner._data.transfer.partitioning import DATAFRAME, PARTITION_SHIFT, ROW_ID
 
 pytestmark = pytest.mark.fast
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_tf_runner._data import features, stores, tensors, values
-from spark_tf_runner._data.column_stats import ColumnStats
-from spark_tf_runner._data.columns import ColumnIndex
+from spark_tf_runner._data import stores
+from spark_tf_runner._data.conversion import features, tensors, values
+from spark_tf_runner._data.conversion.column_stats import ColumnStats
+from spark_tf_runner._data.conversion.columns import ColumnIndex
 
 pytestmark = pytest.mark.fast
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from spark_tf_runner import ConfigError
-from spark_tf_runner._data import features, nulls, tensors
-from spark_tf_runner._data.column_stats import ColumnStats
-from spark_tf_runner._data.columns import ColumnIndex
+from spark_tf_runner._data.conversion import features, nulls, tensors
+from spark_tf_runner._data.conversion.column_stats import ColumnStats
+from spark_tf_runner._data.conversion.columns import ColumnIndex
 
 pytestmark = pytest.mark.fast
 BATCH = pa.RecordBatch.from_pydict(

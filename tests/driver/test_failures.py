@@ -92,6 +92,7 @@ def run_until_it_fails(request, fault, wait=all_reduce, **options):
 
 
 @pytest.mark.matrix
+@pytest.mark.starts_spark
 class TestAnException:
     @pytest.fixture(
         scope="class",
@@ -141,6 +142,7 @@ DEATHS = {
 }
 
 
+@pytest.mark.starts_spark
 class TestAWorkersDeath:
     @pytest.fixture(scope="class", params=DEATHS)
     @classmethod
@@ -176,7 +178,7 @@ class TestAStall:
     def run(cls, request):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(controller, "QUIET_WARNING", 1)
-            return run_until_it_fails(request, sleep_for_ever, stall_timeout=5)
+            return run_until_it_fails(request, sleep_for_ever, local_mode=True, stall_timeout=5)
 
     def test_is_warned_of_with_each_ranks_stack(self, run):
         assert_shows_each_ranks_stack(run.log)
@@ -200,7 +202,7 @@ def test_a_stall_shows_the_line_that_holds_the_gil():
         MirroredStrategyRunner(1, local_mode=True, stall_timeout=1).run(train)
 
 
-def test_a_long_trace_and_slow_silent_steps_are_no_stall_so_only_the_timeout_ends_them(spark):
+def test_a_long_trace_and_slow_silent_steps_are_no_stall_so_only_the_timeout_ends_them():
     def slow_to_trace():
         until = time.monotonic() + 7
         while time.monotonic() < until:
@@ -217,14 +219,14 @@ def test_a_long_trace_and_slow_silent_steps_are_no_stall_so_only_the_timeout_end
         )
 
     with pytest.raises(RunTimeoutError, match=r"(?s)within its timeout.*Stack of rank 0"):
-        MirroredStrategyRunner(2, stall_timeout=4, timeout=26).run(train)
+        MirroredStrategyRunner(2, local_mode=True, stall_timeout=4, timeout=26).run(train)
 
 
-def test_a_rank_that_returns_while_another_waits_is_named(spark):
+def test_a_rank_that_returns_while_another_waits_is_named():
     with pytest.raises(
         TrainingError, match="Rank 1 returned while rank 0 was waiting for it in all_gather"
     ):
-        MirroredStrategyRunner(2, timeout=90).run(
+        MirroredStrategyRunner(2, local_mode=True, timeout=90).run(
             lambda: get_context().rank or get_context().all_gather(1)
         )
 

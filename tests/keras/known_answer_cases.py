@@ -230,7 +230,7 @@ def one_rank_stops_all_at_the_same_step():
 @case
 def batch_callbacks_add_at_most_a_vote_to_a_step():
     from spark_tf_runner._collectives.collective import Collective
-    from spark_tf_runner._collectives.group import PeerGroup
+    from spark_tf_runner._peers.group import PeerGroup
 
     _, keras = load()
     model, gather, vote = dense(), PeerGroup.all_gather, Collective.count
@@ -298,7 +298,7 @@ def a_batch_callback_may_evaluate_on_any_ranks_but_must_not_wait_for_the_others_
 
 @case
 def on_one_core_a_step_without_loops_runs_on_one_thread():
-    from spark_tf_runner import _executor
+    from spark_tf_runner._keras.step import executor
 
     tf, keras = load()
     alone = len(tf.distribute.get_strategy().extended.worker_devices) == 1
@@ -307,7 +307,7 @@ def on_one_core_a_step_without_loops_runs_on_one_thread():
     for middle, expected in (([keras.layers.Dropout(0.5)], alone and one_core), (recurrent, False)):
         model = dense(middle=middle)
         model.fit(*rows(8), verbose=0)
-        assert _executor.suits_one_thread(each.op for each in nodes_of(model)) == expected
+        assert executor.suits_one_thread(each.op for each in nodes_of(model)) == expected
 
 
 @case

@@ -1,6 +1,7 @@
 """Running the code that is meant for GPUs on logical CPU devices."""
 
-from spark_tf_runner import _gpus, get_context
+from spark_tf_runner import get_context
+from spark_tf_runner._base import gpu_facts
 from tests.keras.small_models import replicas_on_cpus
 
 
@@ -8,7 +9,7 @@ def pretend(*, shared=False):
     """From now on this process takes each device for a GPU. With `shared`, all for the same one."""
     from spark_tf_runner._keras.hooks import linking
 
-    _gpus.is_cpu = lambda device: False
+    gpu_facts.is_cpu = lambda device: False
     linking._whole_gpu = lambda number: "one" if shared else f"that of {get_context().rank}"
 
 

@@ -6,9 +6,10 @@ import uuid
 
 import pytest
 
-from spark_tf_runner import ConfigError, _gpus
-from spark_tf_runner._data import scoring_gpus
-from spark_tf_runner._data.scoring_gpus import GpuSource
+from spark_tf_runner import ConfigError
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._data.prediction import scoring_gpus
+from spark_tf_runner._data.prediction.scoring_gpus import GpuSource
 from spark_tf_runner._keras import worker_devices
 from spark_tf_runner._keras.gpu_grant import GpuGrant
 from spark_tf_runner._keras.worker_devices import WorkerDevices
@@ -29,19 +30,19 @@ def two_gpus(tmp_path, monkeypatch):
 
 
 def test_without_cuda_visible_devices_the_gpus_are_those_of_nvidia_smi(two_gpus):
-    assert _gpus.installed() == {"0": "GPU-5d5b-a0d6", "1": "GPU-77aa-0001"}
-    assert _gpus.usable(None) == ["0", "1"]
+    assert gpu_facts.installed() == {"0": "GPU-5d5b-a0d6", "1": "GPU-77aa-0001"}
+    assert gpu_facts.usable(None) == ["0", "1"]
 
 
 @pytest.mark.parametrize(
     ("visible", "gpus"), [("", []), ("-1", []), ("none", []), ("3, GPU-ab", ["3", "GPU-ab"])]
 )
 def test_cuda_visible_devices_wins_over_nvidia_smi(two_gpus, visible, gpus):
-    assert _gpus.usable(visible) == gpus
+    assert gpu_facts.usable(visible) == gpus
 
 
 def test_a_gpu_has_one_name_by_number_and_by_uuid_and_a_mig_slice_has_none():
-    names = _gpus.identities(["0", "GPU-a", "1", "MIG-b"], {"0": "GPU-a"})
+    names = gpu_facts.identities(["0", "GPU-a", "1", "MIG-b"], {"0": "GPU-a"})
     assert names == ["GPU-a", "GPU-a", f"{socket.gethostname()}:1"]
 
 

@@ -5,6 +5,7 @@ has selected for a layout, and the tests then look at each case's outcome.
 """
 
 import contextlib
+import functools
 import importlib.util
 import re
 import zlib
@@ -18,7 +19,6 @@ from tests.keras import fit_cases, known_answer_cases
 from tests.keras.case_running import run_cases
 from tests.keras.custom_loops import loop_cases
 from tests.keras.input import input_cases, sharing_cases
-from tests.keras.prediction import prediction_cases
 from tests.keras.reference import Reference, assert_equal
 from tests.keras.step import step_cases, whole_batch_cases
 from tests.keras.verify import verify_cases
@@ -39,7 +39,6 @@ SELF_ASSERTING = {
     **input_cases.CHECKED,
     **sharing_cases.CHECKED,
     **loop_cases.CHECKED,
-    **prediction_cases.CASES,
     **verify_cases.CASES,
 }
 CASES = {**COMPARED, **SELF_ASSERTING}
@@ -107,40 +106,29 @@ class Layout(NamedTuple):
         return self.options.get("env") == TF_KERAS
 
 
-ON_KERAS_3 = set(CASES)
-ON_TWO_HOSTS = "3 local workers, as on 2 hosts"
+DEFAULT, ON_SPARK, ON_TWO_HOSTS = "2 workers", "2 workers on Spark", "3 workers, as on 2 hosts"
+OWN_STRATEGY = {"local_mode": True, "use_custom_strategy": True}
 pytestmark = pytest.mark.timeout(1500)  # A layout's first test waits for all of its cases.
 LAYOUTS = {
-    "2 workers on Spark": Layout({"num_slots": 2}, ON_KERAS_3),
-    ON_TWO_HOSTS: Layout(
-        {"num_slots": 3, "local_mode": True, "use_custom_strategy": True},
-        ON_KERAS_3 - set(CORPUS),
-        hosts=2,
+    DEFAULT: Layout({"num_slots": 2, "local_mode": True}, set(CASES)),
+    ON_SPARK: Layout({"num_slots": 2}, BASICS),
+    ON_TWO_HOSTS: Layout({"num_slots": 3, **OWN_STRATEGY}, set(CASES) - set(CORPUS), hosts=2),
+    "2 x 2 replicas": Layout({"num_slots": 2, **OWN_STRATEGY}, set(CASES) - set(CORPUS), 2),
+    "tf-keras": Layout(
+        {"num_slots": 2, "local_mode": True, "env": TF_KERAS}, set(CASES) - NEED_KERAS_3
     ),
-    "2 x 2 replicas, own strategy": Layout(
-        {"num_slots": 2, "use_custom_strategy": True},
-        ON_KERAS_3 - set(CORPUS),
-        replicas=2,
-    ),
-    "tf-keras": Layout({"num_slots": 2, "env": TF_KERAS}, set(CASES) - NEED_KERAS_3),
 }
 
 
 def marks(layout, case):
-    """CI runs each case on at least one layout, and the sweep has the remaining pairs."""
-    first, *others = LAYOUTS
-    its_other = others[zlib.crc32(case.encode()) % len(others)]
+    """Each case runs on the default layout. The others get the basic ones, and all in the sweep."""
     is_everywhere = case in BASICS | ON_EVERY_LAYOUT
-    if layout == first and (is_everywhere or its_other == ON_TWO_HOSTS):
-        # These are the default selection.
-        found = [pytest.mark.matrix] * (is_everywhere or zlib.crc32(case.encode()) % 4 == 1)
-    elif layout == first:
-        found = [pytest.mark.sweep if case in LAYOUTS[its_other].cases else pytest.mark.slow]
-    elif is_everywhere or layout == its_other != ON_TWO_HOSTS:
-        on_other_versions = is_everywhere and layout != ON_TWO_HOSTS
-        found = [pytest.mark.slow, *[pytest.mark.matrix] * on_other_versions]
-    else:
-        found = [pytest.mark.sweep]
+    found = [pytest.mark.starts_spark] * (layout == ON_SPARK)
+    if layout not in (DEFAULT, ON_SPARK):
+        found.append(pytest.mark.slow if is_everywhere else pytest.mark.sweep)
+    is_sampled = layout == DEFAULT and zlib.crc32(case.encode()) % 12 == 9
+    if is_sampled or (is_everywhere and layout != ON_TWO_HOSTS):
+        found.append(pytest.mark.matrix)
     if layout == "tf-keras" and case in BASICS:
         found.append(pytest.mark.old_keras)
     return found
@@ -170,16 +158,15 @@ def selected(request):
 
 @pytest.fixture(scope="module")
 def one_process(selected):
-    """Gives a case's value in a plain process, which knows nothing of the runner."""
+    """Gives a layout's values in a plain process, which knows nothing of the runner."""
+
+    @functools.cache
+    def start(layout):
+        cases = {case: each for case, each in selected[layout].items() if case in COMPARED}
+        return stack.enter_context(Reference(cases, LAYOUTS[layout].options.get("env", {})))
+
     with contextlib.ExitStack() as stack:
-        running = {}
-        for tf_keras in (False, True):
-            layouts = [each for each in LAYOUTS if LAYOUTS[each].uses_tf_keras == tf_keras]
-            names = {case for layout in layouts for case in selected[layout]}
-            if cases := {case: COMPARED[case] for case in COMPARED if case in names}:
-                reference = Reference(cases, TF_KERAS if tf_keras else {})
-                running[tf_keras] = stack.enter_context(reference)
-        yield lambda layout, case: running[LAYOUTS[layout].uses_tf_keras][case]
+        yield start
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +180,7 @@ def launch(request, selected, one_process):
             pytest.skip("tf-keras is not installed")
         if name not in done:
             done[name] = None
+            one_process(name)  # It runs beside the workers.
             if not layout.options.get("local_mode"):
                 request.getfixturevalue("spark")
             runner = MirroredStrategyRunner(**layout.options, stall_timeout=45, logs="all")
@@ -221,7 +209,7 @@ def values_of_all_ranks(launch, layout, case):
 @on_each_layout(COMPARED)
 def test_every_rank_equals_one_process(launch, one_process, layout, case):
     values = values_of_all_ranks(launch, layout, case)
-    expected = one_process(layout, case)
+    expected = one_process(layout)[case]
     assert not isinstance(expected, str), expected
     for rank, value in enumerate(values):
         assert_equal(value, expected, f"rank {rank} ")

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_tf_runner import ConfigError
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver import cluster_settings
 from spark_tf_runner._launch.spark import checks, resources
 from spark_tf_runner._launch.spark.resources import Cluster, TaskShape
-from spark_tf_runner._options import Options
 
 pytestmark = pytest.mark.fast
 TASK, EXECUTOR = "spark.task.resource.gpu.amount", "spark.executor.resource.gpu.amount"

@@ -23,7 +23,8 @@ from spark_tf_runner import (
     TrainingError,
     get_context,
 )
-from spark_tf_runner._launch.spark import gathering, private
+from spark_tf_runner._launch.spark import private
+from spark_tf_runner._launch.tasks import gathering
 from tests import watching
 from tests.keras import small_models
 

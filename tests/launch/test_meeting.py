@@ -7,13 +7,13 @@ import threading
 import pytest
 
 from spark_tf_runner._launch.base import Job
-from spark_tf_runner._launch.spark import meeting as meeting_module
-from spark_tf_runner._launch.spark import meeting_link
-from spark_tf_runner._launch.spark.meeting import Meeting
-from spark_tf_runner._launch.spark.turns import Turn
+from spark_tf_runner._launch.tasks import meeting as meeting_module
+from spark_tf_runner._launch.tasks import meeting_link
+from spark_tf_runner._launch.tasks.meeting import Meeting
+from spark_tf_runner._launch.tasks.turns import Turn
 from spark_tf_runner._protocol import auth_socket, codec, messages, net
 from spark_tf_runner._protocol.tls import Credentials
-from spark_tf_runner._supervisor import liveness
+from spark_tf_runner._supervisor.coordination import liveness
 from tests import watching
 
 pytestmark = pytest.mark.fast

@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 
-from spark_tf_runner import ConfigError, MirroredStrategyRunner, _gpus
+from spark_tf_runner import ConfigError, MirroredStrategyRunner
+from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._shipping import unpacking
 from tests.keras import small_models
 
@@ -20,7 +21,7 @@ WHERE = [
 @pytest.fixture
 def missing_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
-    monkeypatch.delenv(_gpus.STAND_INS, raising=False)
+    monkeypatch.delenv(gpu_facts.STAND_INS, raising=False)
 
 
 def train():

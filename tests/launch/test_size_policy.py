@@ -3,9 +3,9 @@
 import pytest
 
 from spark_tf_runner import ConfigError
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._launch import size_policy
 from spark_tf_runner._launch.size_policy import Demand, Plan
-from spark_tf_runner._options import Options
 
 pytestmark = pytest.mark.fast
 ROLES = ("chief", "worker", "worker", "ps", "data")

@@ -45,7 +45,7 @@ def check_graph(seed):
     ids=str,
 )
 def test_every_rule_splits_its_op_and_the_gradient_without_changing_them(way):
-    from spark_tf_runner._partition.signatures import RULES
+    from spark_tf_runner._partition.rules.signatures import RULES
 
     cases, split, failures = rule_cases.cases(), set(), {}
     for name in cases:
@@ -80,7 +80,7 @@ def test_a_random_graph_and_its_gradient_are_unchanged(seed):
 def test_a_wrong_rule_fails_its_case(op, case, mistake):
     from dataclasses import replace
 
-    from spark_tf_runner._partition.signatures import RULES
+    from spark_tf_runner._partition.rules.signatures import RULES
     from spark_tf_runner._partition.values import Combine
 
     right, cases = RULES[op], rule_cases.cases()
@@ -95,7 +95,7 @@ def test_a_wrong_rule_fails_its_case(op, case, mistake):
 
 
 def test_a_rule_that_lets_rows_be_summed_up_separately_fails_a_random_graph():
-    from spark_tf_runner._partition.signatures import RULES
+    from spark_tf_runner._partition.rules.signatures import RULES
 
     def wrong(node, x):
         return RULES["Neg"](node, x[:1])
@@ -108,7 +108,7 @@ def test_a_rule_that_lets_rows_be_summed_up_separately_fails_a_random_graph():
 class TestBatchNormalization:
     @staticmethod
     def moments(x):
-        from spark_tf_runner._keras.hooks import batch_norm
+        from spark_tf_runner._keras.step import batch_norm
 
         return batch_norm.moments(None, x, [0, 1])
 

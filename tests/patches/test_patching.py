@@ -178,12 +178,6 @@ def test_reading_a_missing_name_is_refused(library):
         entry("Gone", feature=REFUSES, use=Use.READ).get()
 
 
-def test_an_attribute_that_cannot_be_read_on_the_instance_gives_a_warning(library, warnings):
-    read = entry("Base.name", "Base.gone", use=Use.READ_INSTANCE)
-    assert not availability.instance_has_or_warns(library.Base(), read)
-    assert ["Base.gone" in warning for warning in warnings] == [True]
-
-
 def test_an_attribute_that_the_instance_lacks_is_refused(library):
     renamed = entry("Base.gone", feature=REFUSES, use=Use.PATCH_INSTANCE)
     with pytest.raises(ConfigError, match=r"has no tensorflow\.Base\.gone"):

@@ -14,18 +14,15 @@ def test_every_target_is_found():
 
 
 def test_instances_have_the_attributes_that_are_used_on_them():
-    import tensorflow as tf
-
     def instance_for(place):
-        if place.owner.__name__ == "CollectiveAllReduceExtended":
-            return tf.distribute.MultiWorkerMirroredStrategy().extended
         instance = place.owner()
         if place.name == "optimizer":
             instance.compile()
         return instance
 
-    uses = (Use.PATCH_INSTANCE, Use.READ_INSTANCE)
-    entries = [entry for entry in availability.entries().values() if entry.use in uses]
+    entries = [
+        entry for entry in availability.entries().values() if entry.use is Use.PATCH_INSTANCE
+    ]
     places = [x for entry in entries for x in entry.resolve()[0] if not hasattr(x.owner, x.name)]
     assert places
     assert [place for place in places if not hasattr(instance_for(place), place.name)] == []

@@ -8,13 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spark_tf_runner import (
-    ConfigError,
-    MirroredStrategyRunner,
-    TrainingError,
-    _storage_path,
-    get_context,
-)
+from spark_tf_runner import ConfigError, MirroredStrategyRunner, TrainingError, get_context
+from spark_tf_runner._base import storage_urls
 from spark_tf_runner._storage import claims, opening, snapshot
 from spark_tf_runner._storage.file_systems import ArrowFileSystem, TensorFlowFileSystem
 from spark_tf_runner._storage.run_storage import RunStorage, require_tensorflow_opens
@@ -178,7 +173,7 @@ class TestWithTensorFlow:
     def test_a_loaded_plugin_comes_before_pyarrow(self, monkeypatch):
         small_models.load()
         tried = []
-        monkeypatch.setitem(_storage_path.ARROW_SCHEMES, "ram", "ram")
+        monkeypatch.setitem(storage_urls.ARROW_SCHEMES, "ram", "ram")
         monkeypatch.setattr(opening, "with_arrow", tried.append)
         assert (opening.open_root("ram://runs").path, tried) == ("ram://runs", [])
 

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pyarrow.fs
 import pytest
 
-from spark_tf_runner import ConfigError, MirroredStrategyRunner, _storage_path
-from spark_tf_runner._options import Options
+from spark_tf_runner import ConfigError, MirroredStrategyRunner
+from spark_tf_runner._base import storage_urls
+from spark_tf_runner._base.options import Options
+from spark_tf_runner._base.storage_urls import Url
 from spark_tf_runner._protocol.spec import Program, Spec
 from spark_tf_runner._protocol.topology import Topology
 from spark_tf_runner._storage import opening
-from spark_tf_runner._storage_path import Url
 from spark_tf_runner.context import Context
 
 pytestmark = pytest.mark.fast
@@ -102,13 +103,13 @@ def test_making_a_runner_opens_no_file_system(python):
 
 @pytest.mark.parametrize(("url", "shown"), WITH_SECRETS.items())
 def test_a_url_is_shown_without_its_secrets(url, shown):
-    assert _storage_path.shown(url) == shown
+    assert storage_urls.shown(url) == shown
 
 
 @pytest.mark.parametrize("url", WITH_SECRETS)
 def test_a_librarys_message_loses_the_secrets(url):
     said = f"Cannot parse {url} or {opening.arrow_uri(Url.parse(url.replace('plugin', 's3')))}"
-    cleaned = _storage_path.without_secrets(said, url)
+    cleaned = storage_urls.without_secrets(said, url)
     assert cleaned.startswith("Cannot parse ")
     assert "s3cret" not in cleaned
 

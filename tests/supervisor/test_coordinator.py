@@ -11,8 +11,8 @@ from spark_tf_runner._protocol.failure import OUT_OF_TIME, Cause, Failure
 from spark_tf_runner._protocol.spec import Program, Spec
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._protocol.topology import Topology
-from spark_tf_runner._supervisor import liveness
-from spark_tf_runner._supervisor.coordinator import Coordinator
+from spark_tf_runner._supervisor.coordination import liveness
+from spark_tf_runner._supervisor.coordination.coordinator import Coordinator
 
 pytestmark = [pytest.mark.fast, pytest.mark.timeout(30)]
 BROKE = Failure(Cause.RAISED, "It broke.", 1)

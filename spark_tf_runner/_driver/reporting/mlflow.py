@@ -8,19 +8,15 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from spark_tf_runner._log import keeping_warnings, warn
-from spark_tf_runner._per_thread import PerThread
 from spark_tf_runner._protocol.events import MetricValue
 
 if TYPE_CHECKING:
     from mlflow import ActiveRun, MlflowClient
 
-# While a Spark ML stage fits, the values of its Params that are worth logging.
-stage_params = PerThread[Mapping[str, object]]()
 
 _FLUSH_SECONDS = 30
 _BATCH = 900  # MLflow takes 1,000 entries a call.
@@ -60,15 +56,14 @@ def _run_of_another_thread(mlflow: ModuleType) -> ActiveRun | None:
 class MlflowLogger:
     """Sends from a thread of its own, so that a slow or broken server holds nothing up."""
 
-    def __init__(self, settings: Mapping[str, object], warnings: list[str]) -> None:
-        self._warnings, self._has_warned, self._status = warnings, False, "failed"
+    def __init__(self, params: Mapping[str, object], warn: Callable[[str], None]) -> None:
+        self._warn, self._has_warned, self._status = warn, False, "failed"
         self._queue: queue.SimpleQueue[_Point | None] = queue.SimpleQueue()
         self._steps: dict[tuple[int, int], int] = {}
         self._first_steps: dict[str, int] = {}
         self._queued = self._sent = 0
         self._thread: threading.Thread | None = None
-        self._params = {f"runner.{name}": value for name, value in settings.items()}
-        self._params.update(stage_params.value or {})
+        self._params = params
         # With a run active the caller has imported MLflow; otherwise it is not worth importing.
         if (mlflow := sys.modules.get("mlflow")) is not None:
             with self._warning_of_failure():
@@ -86,8 +81,9 @@ class MlflowLogger:
             if not self._has_warned:
                 self._has_warned = True
                 # The error's text may hold the tracking URI, password and all.
-                with keeping_warnings(self._warnings):
-                    warn(f"Logging to MLflow failed with {type(error).__name__}; the run goes on.")
+                self._warn(
+                    f"Logging to MLflow failed with {type(error).__name__}; the run goes on."
+                )
 
     def _send(self, mlflow: ModuleType, run: ActiveRun, as_child: bool) -> None:
         with self._warning_of_failure():
@@ -154,8 +150,7 @@ class MlflowLogger:
             self._queue.put(None)
             self._thread.join(_FLUSH_SECONDS)
             if self._thread.is_alive() and (missing := self._queued - self._sent):
-                with keeping_warnings(self._warnings):
-                    warn(
-                        f"MLflow has not taken {missing:,} values within {_FLUSH_SECONDS:g} s of "
-                        "the run's end. They are in last_run.history."
-                    )
+                self._warn(
+                    f"MLflow has not taken {missing:,} values within {_FLUSH_SECONDS:g} s of "
+                    "the run's end. They are in last_run.history."
+                )

@@ -7,12 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from spark_tf_runner._base.log import log
+from spark_tf_runner._base.options import OnMetrics, Options
 from spark_tf_runner._driver import root_cause
 from spark_tf_runner._driver.reporting.console import Console, format_metrics
 from spark_tf_runner._driver.reporting.mlflow import MlflowLogger
 from spark_tf_runner._driver.reporting.run_state import Phase, RunState
-from spark_tf_runner._log import keeping_warnings, log
-from spark_tf_runner._options import OnMetrics, Options
 from spark_tf_runner._protocol import events
 from spark_tf_runner._protocol.messages import Events, Lines, Outcome
 from spark_tf_runner._protocol.spec import Program, Spec
@@ -36,12 +36,13 @@ def observing(state: RunState, options: Options, spec: Spec) -> Iterator[Observe
     left_out = ("env", "storage_path", "on_metrics")
     settings = {name: value for name, value in vars(options).items() if name not in left_out}
     settings.update(num_slots=sum(spec.gpus) or spec.size, num_tasks=spec.size)
-    mlflow = MlflowLogger(settings, state.warnings)
+    mlflow = MlflowLogger(
+        {**{f"runner.{x}": y for x, y in settings.items()}, **state.params}, state.warn
+    )
     observer = Observer(state, Console(quiet=options.logs == "none"), mlflow, options.on_metrics)
     state.checked = _why_unchecked(spec)
     try:
-        with keeping_warnings(state.warnings):
-            yield observer
+        yield observer
         state.status = "succeeded"
     except BaseException as error:
         is_asked_for = isinstance(error, KeyboardInterrupt) or observer.has_stopped_the_run
@@ -232,5 +233,4 @@ class Observer:
 
     def warn(self, text: str) -> None:
         self._console.clear()
-        self.state.warnings.append(text)
-        log.warning("%s", text)
+        self.state.warn(text)

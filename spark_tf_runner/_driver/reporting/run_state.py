@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from spark_tf_runner._base.log import log
 from spark_tf_runner._protocol.events import MetricValue, Started, StepTimes
 from spark_tf_runner._supervisor.output import Tail
 
@@ -27,6 +29,7 @@ class RunState:
     """It lasts over all attempts. Another thread may read it while the run changes it.
 
     Attributes:
+        params: What a Spark ML stage wants logged to MLflow beside the runner's options.
         name: The name under which the run keeps its state, if it has a `storage_path`.
         saves: How many saves an elastic run has reported.
         launched_as: Words for the kind of tasks that the ranks ran in.
@@ -40,6 +43,7 @@ class RunState:
     """
 
     roles: list[str]
+    params: Mapping[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     status: str = "running"
     phase: Phase | None = None
@@ -69,6 +73,10 @@ class RunState:
             self.timings[name] = self.timings.get(name, 0.0) + spent
             self.timings["total"] = total
         self.phase, self.phase_began = phase, now
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        log.warning("%s", text)
 
     def history(self) -> dict[str, list[MetricValue]]:
         history: dict[str, list[MetricValue]] = {}

@@ -1,1 +1,1 @@
-"""The driver's part of `predict`. What runs in Spark's tasks is in `_data/scoring.py`."""
+"""The driver's part of `predict`. What runs in Spark's tasks is in `_data/prediction`."""

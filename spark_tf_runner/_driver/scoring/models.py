@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from spark_tf_runner._data import exported, finishing, model_inputs
-from spark_tf_runner._data.scoring import Model, NamedTensors, named_outputs
+from spark_tf_runner._data.conversion import finishing
+from spark_tf_runner._data.prediction import exported, model_inputs
+from spark_tf_runner._data.prediction.scoring import Model, NamedTensors, named_outputs
 from spark_tf_runner._keras.results import result_pickling
 from spark_tf_runner._launch.spark import private
 from spark_tf_runner._shipping import pickling

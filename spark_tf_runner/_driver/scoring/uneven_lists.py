@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from spark_tf_runner._data import columns, features, model_inputs, partitioning
-from spark_tf_runner._data.column_stats import ColumnStats
-from spark_tf_runner._data.columns import ITEMS, Column
-from spark_tf_runner._data.features import Options, Selection
+from spark_tf_runner._data.conversion import columns, features
+from spark_tf_runner._data.conversion.column_stats import ColumnStats
+from spark_tf_runner._data.conversion.columns import ITEMS, Column
+from spark_tf_runner._data.conversion.features import Options, Selection
+from spark_tf_runner._data.prediction import model_inputs
+from spark_tf_runner._data.transfer import partitioning
 
 if TYPE_CHECKING:
     from pyspark.sql import Column as Expression

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._base.per_thread import PerThread
+from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE, Division, shard_reads
 from spark_tf_runner._keras.adapting import sources, statistics
 from spark_tf_runner._keras.adapting.sources import Merge
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
-from spark_tf_runner._per_thread import PerThread
-from spark_tf_runner._rows import DIVISION_ATTRIBUTE, Division, shard_reads
+from spark_tf_runner._peers.group import PeerGroup
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._keras.input import batches, dataset_checks, rule
+from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE, Division, shard_reads
+from spark_tf_runner._base.slicing import row_count
+from spark_tf_runner._keras.batching import batches
+from spark_tf_runner._keras.input import dataset_checks, rule
 from spark_tf_runner._keras.input.rule import Relation
-from spark_tf_runner._rows import DIVISION_ATTRIBUTE, Division, shard_reads
-from spark_tf_runner._slicing import row_count
+from spark_tf_runner._peers.group import PeerGroup
 
 WHAT = "adapt"
 _ALONE = (

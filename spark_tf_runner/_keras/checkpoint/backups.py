@@ -6,15 +6,15 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from spark_tf_runner._keras.checkpoint import (
+from spark_tf_runner._keras.adapter import KerasAdapter
+from spark_tf_runner._keras.batching import hashing
+from spark_tf_runner._keras.checkpoint.identity import (
     callback_kinds,
     facts,
     input_facts,
     model_facts,
     references,
 )
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
-from spark_tf_runner._keras.input import hashing
 from spark_tf_runner._keras.keras_types import Model
 from spark_tf_runner._storage.run_storage import RunStorage
 

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._keras.checkpoint import references
-from spark_tf_runner._keras.checkpoint.callback_kinds import Known
-from spark_tf_runner._keras.checkpoint.references import Place
-from spark_tf_runner._keras.hooks import csv_logs
+from spark_tf_runner._keras.checkpoint.identity import references
+from spark_tf_runner._keras.checkpoint.identity.callback_kinds import Known
+from spark_tf_runner._keras.checkpoint.identity.references import Place
+from spark_tf_runner._keras.files import csv_logs
 from spark_tf_runner._keras.keras_types import Callback
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._storage import snapshot
 
 _Key: TypeAlias = "tuple[str, int, str]"  # A callback's class, which of those it is, and a path.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from spark_tf_runner._collectives.group import PeerGroup
+from spark_tf_runner._base.saving import NewAttemptNeeded
+from spark_tf_runner._keras.checkpoint.identity.row_sums import Data
 from spark_tf_runner._keras.checkpoint.state_file import StateFile
 from spark_tf_runner._keras.worker_state import WorkerState
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
-from spark_tf_runner._saving import NewAttemptNeeded
 from spark_tf_runner.errors import ConfigError
 
 
@@ -76,6 +77,18 @@ class Comparison:
                 f'With verify="off", {self._what} goes on although {reason}. It will not end as '
                 "an unbroken run would."
             )
+
+    def of_rows(self, saved: Data, now: Data) -> None:
+        for key in sorted(saved.keys() & now.keys()):
+            name, was, has = key.partition(" ")[2], saved[key], now[key]
+            if was[1] != has[1]:
+                self.differs(f"the batch size was {was[1]:,} and is now {has[1]:,}")
+            elif was[0] != has[0]:
+                self.differs(f"{name} had {was[0]:,} rows, and there are now {has[0]:,}")
+            elif was[2] != has[2]:
+                self.differs(f"the rows of {name} are not those from before")
+            elif was[3] != has[3]:
+                self.cannot_go_on(f"the rows of {name} are in another order than before")
 
     def leaves_out(self, what: str) -> None:
         if not self.is_own and self._worker.verify != "off":

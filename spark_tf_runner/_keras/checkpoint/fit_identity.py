@@ -9,16 +9,22 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.checkpoint import facts, input_facts, model_facts, references, row_sums
-from spark_tf_runner._keras.checkpoint.callback_kinds import Known
+from spark_tf_runner._keras.adapter import Input
+from spark_tf_runner._keras.batching.batch_log import BatchLog
+from spark_tf_runner._keras.calls.model_call import ModelCall
 from spark_tf_runner._keras.checkpoint.comparison import Comparison
-from spark_tf_runner._keras.checkpoint.facts import Fact
 from spark_tf_runner._keras.checkpoint.formats import FitState
-from spark_tf_runner._keras.checkpoint.model_facts import StepFacts
-from spark_tf_runner._keras.compat.adapter import Input
-from spark_tf_runner._keras.input.batch_log import BatchLog
-from spark_tf_runner._keras.input.feeds import Batch, Feed, RowsFeed
-from spark_tf_runner._keras.loops.model_call import ModelCall
+from spark_tf_runner._keras.checkpoint.identity import (
+    facts,
+    input_facts,
+    model_facts,
+    references,
+    row_sums,
+)
+from spark_tf_runner._keras.checkpoint.identity.callback_kinds import Known
+from spark_tf_runner._keras.checkpoint.identity.facts import Fact
+from spark_tf_runner._keras.checkpoint.identity.model_facts import StepFacts
+from spark_tf_runner._keras.feeding.feeds import Batch, Feed, RowsFeed
 from spark_tf_runner._keras.step.runner import is_eager
 from spark_tf_runner._patches import registry
 from spark_tf_runner._storage import snapshot
@@ -217,9 +223,7 @@ class FitIdentity:
         ):
             reasons += [f"{name} was {was} and is now {has}"] * (was != has)
         comparison.differs(next(iter(reasons), ""))
-        row_sums.compare(
-            saved.get("data", {}), row_sums.of_data(feed, self._peers, call.what), comparison
-        )
+        comparison.of_rows(saved.get("data", {}), row_sums.of_data(feed, self._peers, call.what))
         if saved["first_batch"] not in (
             None,
             row_sums.of_batch(self._first, self._peers, call.what),

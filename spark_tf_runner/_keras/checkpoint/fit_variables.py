@@ -8,14 +8,15 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.checkpoint import model_facts, model_state, references, variable_state
-from spark_tf_runner._keras.checkpoint.callback_kinds import Known
-from spark_tf_runner._keras.checkpoint.facts import Fact
+from spark_tf_runner._keras import model_state, variables
+from spark_tf_runner._keras.calls.model_call import ModelCall
+from spark_tf_runner._keras.checkpoint import variable_state
 from spark_tf_runner._keras.checkpoint.formats import FitState
-from spark_tf_runner._keras.checkpoint.references import Place
+from spark_tf_runner._keras.checkpoint.identity import model_facts, references
+from spark_tf_runner._keras.checkpoint.identity.callback_kinds import Known
+from spark_tf_runner._keras.checkpoint.identity.facts import Fact
+from spark_tf_runner._keras.checkpoint.identity.references import Place
 from spark_tf_runner._keras.keras_types import Array, Variable
-from spark_tf_runner._keras.loops.model_call import ModelCall
 
 _DRAWS = "draws of "  # How the names of the counters of the step's stateful random ops start.
 _GENERATOR = "global_seed_generator"

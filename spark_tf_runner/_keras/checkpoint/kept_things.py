@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.checkpoint import references
+from spark_tf_runner._keras.checkpoint.identity import references
 from spark_tf_runner._keras.keras_types import Variable
 from spark_tf_runner._storage import snapshot
 from spark_tf_runner.errors import ConfigError

@@ -12,27 +12,24 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._keras.checkpoint import (
-    facts,
-    input_facts,
-    kept_things,
-    loop_facts,
-    pace,
-    references,
-    row_sums,
-    variable_state,
-)
+from spark_tf_runner._base.rows import ROWS_ATTRIBUTE
+from spark_tf_runner._keras.checkpoint import kept_things, pace, variable_state
 from spark_tf_runner._keras.checkpoint.callback_state import fill
 from spark_tf_runner._keras.checkpoint.comparison import Comparison, StartsOver
+from spark_tf_runner._keras.checkpoint.identity import (
+    facts,
+    input_facts,
+    loop_facts,
+    references,
+    row_sums,
+)
 from spark_tf_runner._keras.checkpoint.python_state import PythonState, Values
 from spark_tf_runner._keras.checkpoint.state_file import StateFile
-from spark_tf_runner._keras.hooks import datasets
-from spark_tf_runner._keras.input import replay
 from spark_tf_runner._keras.keras_types import Variable
+from spark_tf_runner._keras.pipelines import origins, replay
 from spark_tf_runner._keras.worker_state import WorkerState
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
-from spark_tf_runner._rows import ROWS_ATTRIBUTE
 from spark_tf_runner._storage import snapshot
 from spark_tf_runner.errors import ConfigError
 
@@ -139,7 +136,7 @@ class _Nest:
         self._comparison = comparison = Comparison(
             self._worker, self._file, saved, self._peers, _WHAT
         )
-        row_sums.compare(saved["data"], self._data, comparison)
+        comparison.of_rows(saved["data"], self._data)
         before = saved.get("facts") if self._peers.rank == 0 else None
         comparison.differs(
             facts.difference(snapshot.from_text(before), self._facts) if before else ""
@@ -216,7 +213,7 @@ class _Nest:
 
     def _source(self, key: tuple[int, ...], items: Iterable[object]) -> _Source:
         """A seeded shuffle gives the order of a pass only after all the passes before it."""
-        dataset = getattr(items, datasets.SOURCE_ATTRIBUTE, items)
+        dataset = getattr(items, origins.SOURCE_ATTRIBUTE, items)
         # The order of a shard is among the Python state.
         is_stream = isinstance(dataset, tf.data.Dataset) and not hasattr(dataset, ROWS_ATTRIBUTE)
         source, known = (

@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._saving import Saving
+from spark_tf_runner._base.saving import Saving
+from spark_tf_runner._peers.group import PeerGroup
 
 _ASKING_SECONDS = 0.25  # About this often, the ranks ask each other whether to save.
 _TERMINATION_SECONDS = 25  # Kubernetes allows 30 between SIGTERM and SIGKILL.

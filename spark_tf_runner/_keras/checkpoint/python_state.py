@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from spark_tf_runner._keras.checkpoint import references
+from spark_tf_runner._base.rows import shard_reads
+from spark_tf_runner._keras.checkpoint.identity import references
 from spark_tf_runner._keras.seeds import Holder, holder_of
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import registry
-from spark_tf_runner._rows import shard_reads
 from spark_tf_runner._storage import snapshot
 
 Values: TypeAlias = "dict[str, Any]"

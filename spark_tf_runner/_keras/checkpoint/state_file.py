@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._keras.worker_state import WorkerState
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner._storage import claims, snapshot
 from spark_tf_runner._storage.streams import StorageError

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._keras.hooks.optimizers import Gradient
+from spark_tf_runner._keras.compat.optimizers import Gradient
 
 _ROUNDING = 2e-5  # It lets the default `beta_2` through.
 

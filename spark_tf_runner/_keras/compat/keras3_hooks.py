@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 import keras
 import tensorflow as tf
 
-from spark_tf_runner._keras.compat import fused_adam, keras3_sparse_adam
-from spark_tf_runner._keras.compat.adapter import JIT_ATTRIBUTE
-from spark_tf_runner._keras.hooks import batch_norm, optimizers, saving
+from spark_tf_runner._keras.adapter import JIT_ATTRIBUTE
+from spark_tf_runner._keras.compat import fused_adam, keras3_sparse_adam, optimizers
+from spark_tf_runner._keras.files import saving
+from spark_tf_runner._keras.step import batch_norm
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from spark_tf_runner._keras.hooks.optimizers import Gradient
+from spark_tf_runner._keras.compat.optimizers import Gradient
 
 MIN_ELEMENTS = 1 << 20  # A smaller table's update would take long to win back its compiling.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from types import ModuleType
 
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
+from spark_tf_runner._keras.adapter import KerasAdapter
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, availability, features
 from spark_tf_runner._patches.entries import LIBRARIES, installed_version

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 import tf_keras as keras
 
-from spark_tf_runner._keras.hooks import optimizers, saving
+from spark_tf_runner._keras.compat import optimizers
+from spark_tf_runner._keras.files import saving
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes

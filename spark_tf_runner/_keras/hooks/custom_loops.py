@@ -9,9 +9,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from spark_tf_runner import _executor, _gpus
-from spark_tf_runner._keras.hooks import datasets
-from spark_tf_runner._keras.input import batches
+from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._keras.batching import batches
+from spark_tf_runner._keras.pipelines import origins
+from spark_tf_runner._keras.step import executor
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import calling, reading
@@ -71,7 +72,7 @@ def _run_traced(
     if (executing := vars(traced).get(_EXECUTOR)) is None:
         graph = traced.graph
         sums = any(op.type == "PyFunc" and "Exchange" in op.name for op in graph.get_operations())
-        executing = _executor.choose(_executor.ops_of(graph)) if sums else contextlib.nullcontext
+        executing = executor.choose(executor.ops_of(graph)) if sums else contextlib.nullcontext
         vars(traced)[_EXECUTOR] = executing
     with executing():
         return original(traced, *args, **kwargs)
@@ -93,12 +94,12 @@ def _iterate(
     original: Callable[..., tf.distribute.DistributedIterator],
     distributed: tf.distribute.DistributedDataset,
 ) -> tf.distribute.DistributedIterator:
-    division = datasets.division_of(getattr(distributed, datasets.SOURCE_ATTRIBUTE, None))
+    division = origins.division_of(getattr(distributed, origins.SOURCE_ATTRIBUTE, None))
     if division is not None and division.is_local and tf.executing_eagerly():
         division.step_together()
     exchange = _exchange_of(distributed._strategy)
     devices = distributed._strategy.extended.worker_devices
-    on_one_cpu = len(devices) == 1 and _gpus.is_cpu(devices[0])
+    on_one_cpu = len(devices) == 1 and gpu_facts.is_cpu(devices[0])
     if exchange is None or not on_one_cpu or distributed._options is not None:
         return original(distributed)
     plain = copy.copy(distributed)

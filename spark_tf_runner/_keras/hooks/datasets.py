@@ -2,43 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from spark_tf_runner import _slicing
-from spark_tf_runner._keras.input import loop_sharing
-from spark_tf_runner._keras.seeds import FROM_THE_RUN
-from spark_tf_runner._patches import Patches, registry
-from spark_tf_runner._rows import (
-    DIVISION_ATTRIBUTE,
-    ROWS_ATTRIBUTE,
-    Division,
+from spark_tf_runner._base import slicing
+from spark_tf_runner._base.rows import (
     building_for_one_worker,
 )
+from spark_tf_runner._keras.pipelines import loop_sharing
+from spark_tf_runner._keras.pipelines.origins import (
+    SOURCE_ATTRIBUTE,
+    ancestry,
+    comes_from_shard,
+    division_of,
+)
+from spark_tf_runner._keras.seeds import FROM_THE_RUN
+from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes
 from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
 
-# On a distributed dataset, this attribute holds the dataset that it was made from.
-SOURCE_ATTRIBUTE = "_spark_tf_runner_source"
 _NO_SHARDING = tf.data.experimental.AutoShardPolicy.OFF
-
-
-def ancestry(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """Yield a dataset and all that it was made from."""
-    yield dataset
-    for parent in dataset._inputs():
-        yield from ancestry(parent)
-
-
-def comes_from_shard(dataset: tf.data.Dataset) -> bool:
-    marks = (ROWS_ATTRIBUTE, DIVISION_ATTRIBUTE)
-    return any(hasattr(each, mark) for each in ancestry(dataset) for mark in marks)
-
-
-def division_of(dataset: object) -> Division | None:
-    return getattr(dataset, DIVISION_ATTRIBUTE, None)
 
 
 def own_parts(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -85,7 +70,7 @@ def _distribute(
     if (division := division_of(dataset)) is not None and division.is_local:
         division.step_together()
     if comes_from_shard(dataset):  # It holds this worker's rows only, so they must all be kept.
-        pieces = _slicing.for_replicas(own_parts(dataset), len(strategy.extended.worker_devices))
+        pieces = slicing.for_replicas(own_parts(dataset), len(strategy.extended.worker_devices))
         distributed = strategy.distribute_datasets_from_function(lambda _: pieces, options)
     elif dataset.options().experimental_distribute.auto_shard_policy == _NO_SHARDING:
         distributed = original(strategy, _shuffled_apart(dataset), options)

@@ -10,16 +10,9 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.hooks import (
-    activity,
-    csv_logs,
-    custom_loops,
-    datasets,
-    linking,
-    onednn,
-    runtime_settings,
-    saving,
-)
+from spark_tf_runner._keras.files import csv_logs, saving
+from spark_tf_runner._keras.hooks import activity, custom_loops, datasets, linking, runtime_settings
+from spark_tf_runner._keras.step import onednn
 from spark_tf_runner._keras.verify import drift
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, availability

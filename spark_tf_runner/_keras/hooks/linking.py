@@ -8,18 +8,17 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from spark_tf_runner import _gpus
+from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._collectives import nccl_trial
 from spark_tf_runner._collectives.background import BackgroundSums
 from spark_tf_runner._collectives.collective import Collective, Nccl
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._collectives.mesh import Mesh
 from spark_tf_runner._collectives.relay import Relay
 from spark_tf_runner._keras import worker_devices
-from spark_tf_runner._keras.prediction.board import Board
 from spark_tf_runner._keras.worker_devices import WorkerDevices
 from spark_tf_runner._keras.worker_state import Links, WorkerState
 from spark_tf_runner._patches import Patches, availability, features, registry
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import net, ports
 from spark_tf_runner._strategy.extended import Place, ThinExtended
 from spark_tf_runner._strategy.loop_exchange import LoopExchange
@@ -44,15 +43,15 @@ def _describe_devices() -> WorkerDevices:
     """This leaves TensorFlow unstarted, since its collectives can be set up only before that."""
     found = tf.config.get_visible_devices("GPU") or tf.config.get_visible_devices("CPU")
     count = sum(len(tf.config.get_logical_device_configuration(x) or [x]) for x in found)
-    if _gpus.is_cpu(found[0].name.replace("physical_", "")):
+    if gpu_facts.is_cpu(found[0].name.replace("physical_", "")):
         return WorkerDevices(count, on_cpus=True)
     return WorkerDevices(count, False, _whole_gpu(found[0].name.rpartition(":")[2]))
 
 
 def _whole_gpu(number: str) -> str | None:
-    visible = _gpus.usable(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    visible = gpu_facts.usable(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     entry = visible[int(number)] if int(number) < len(visible) else number
-    return next(iter(_gpus.identities([entry], _gpus.installed())), None)
+    return next(iter(gpu_facts.identities([entry], gpu_facts.installed())), None)
 
 
 def _transport(peers: PeerGroup, address: str, worker: WorkerState) -> Mesh | Relay:
@@ -68,15 +67,14 @@ def _transport(peers: PeerGroup, address: str, worker: WorkerState) -> Mesh | Re
 
 def _links(peers: PeerGroup, address: str, nccl: Nccl | None, worker: WorkerState) -> Links:
     for_fit = _transport(peers, address, worker)
-    is_linked, board = isinstance(for_fit, Mesh), Board(peers.rank, peers.size)
+    is_linked = isinstance(for_fit, Mesh)
     for_loops = Collective(_transport(peers, address, worker) if is_linked else for_fit, nccl)
-    shares_predictions = is_linked and board.connect(peers, address, _CREATING)
     shared = SharedVariables(peers, LoopExchange(for_loops))
     background = None
     if isinstance(for_fit, Mesh) and len(for_fit.route.hosts) > 1:
         mesh = Mesh(peers, address)
         background = BackgroundSums(mesh) if mesh.connect(_CREATING) else None
-    return Links(for_fit, background, shared, board if shares_predictions else None)
+    return Links(for_fit, background, shared)
 
 
 def _wants_nccl(
@@ -141,7 +139,6 @@ def _spanning_workers(
         [each.replicas for each in workers],
         peers,
         Collective(worker.links.for_fit, nccl, worker.links.background),
-        address,
         options.bytes_per_pack or BUCKET_BYTES,
     )
     extended = ThinExtended(strategy, replicas, place, worker.links.shared)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import cast
 
+from spark_tf_runner._keras.adapter import KerasAdapter
 from spark_tf_runner._keras.adapting import hooks as adapting
+from spark_tf_runner._keras.calls.progress import ProgressReporter
 from spark_tf_runner._keras.checkpoint import backups
 from spark_tf_runner._keras.compat import selection
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
 from spark_tf_runner._keras.hooks import prediction
 from spark_tf_runner._keras.keras_types import Callback, Model
 from spark_tf_runner._keras.loops.dispatch import run_loop
-from spark_tf_runner._keras.progress import ProgressReporter
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._patches.entries import LIBRARIES, installed_version
@@ -105,5 +105,5 @@ def install(keras: ModuleType, worker: WorkerState, patches: Patches) -> None:
 
     patches.wrap(registry.MODEL_LOOPS.for_keras(package), loop)
     supported = None if isinstance(adapter, selection.Refusal) else adapter
-    prediction.install(package, supported, worker, patches)
+    prediction.install(package, supported, patches)
     adapting.install(package, worker, patches)

@@ -1,9 +1,6 @@
-"""Turning what was passed to `fit` into each replica's piece of every batch.
+"""Choosing the feed for what was passed to `fit` or `evaluate`.
 
-`rule.py` decides whose rows count, from what `dataset_sources.py` and `stream_checks.py` measure.
-`selection.py` then chooses one of the feeds in `feeds.py`.
-
-A stream that is the same on all ranks is read by rank 0, in `scattered_feed.py`.
-`dataset_sharing.py` and `indexed_sharing.py` take its costly work out, and `dealers.py` hands that
-work to all ranks.
+`rule.py` decides whose rows count, from what `dataset_checks.py` and `stream_checks.py` measure.
+`selection.py` then opens a feed. For a stream that counts once, `dataset_sharing.py` and
+`indexed_sharing.py` find the costly work that the other ranks can take over from rank 0.
 """

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.input import batches, dataset_sources, hashing, map_functions
-from spark_tf_runner._keras.input.dataset_sources import kind, stages_of
+from spark_tf_runner._keras.batching import batches, hashing
 from spark_tf_runner._keras.input.rule import SHARED_ROWS, Relation, Rule
+from spark_tf_runner._keras.pipelines import dataset_sources, map_functions
+from spark_tf_runner._keras.pipelines.dataset_sources import kind, stages_of
 from spark_tf_runner._patches import availability, registry
 
 # The stages that pick rows by their position, with the attributes that say which.

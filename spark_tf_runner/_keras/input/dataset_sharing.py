@@ -10,22 +10,15 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.compat.adapter import static_rows
-from spark_tf_runner._keras.input import (
-    batches,
-    dataset_sources,
-    hashing,
-    lent_maps,
-    links,
-    map_functions,
-    pipeline_cut,
-    read_ahead,
-)
-from spark_tf_runner._keras.input.batches import BatchData
-from spark_tf_runner._keras.input.dealers import Dealer, RowDealer, TurnDealer
-from spark_tf_runner._keras.input.moved_maps import MovedMaps
-from spark_tf_runner._keras.input.pipeline_cut import UNKNOWN_LAYOUT, Cut, function_of
-from spark_tf_runner._keras.input.scattered_feed import BLOCK_STEPS, Sharing
+from spark_tf_runner._keras.adapter import static_rows
+from spark_tf_runner._keras.batching import batches, hashing
+from spark_tf_runner._keras.batching.batches import BatchData
+from spark_tf_runner._keras.feeding import handover, read_ahead
+from spark_tf_runner._keras.feeding.dealers import Dealer, RowDealer, TurnDealer
+from spark_tf_runner._keras.feeding.scattered_feed import BLOCK_STEPS, Sharing
+from spark_tf_runner._keras.pipelines import dataset_sources, lent_maps, map_functions, pipeline_cut
+from spark_tf_runner._keras.pipelines.moved_maps import MovedMaps
+from spark_tf_runner._keras.pipelines.pipeline_cut import UNKNOWN_LAYOUT, Cut, function_of
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 
 _TRIAL_ROWS = 2
@@ -108,9 +101,9 @@ class _MapSharing(Sharing):
             return RowDealer(self._replicas, self._make)
         if self._replicas.peers.broadcast(self._is_quicker_than_sending(upcoming()), self._what):
             return None
-        if connected := links.connect(self._replicas, self._what):
+        if connected := handover.between(self._replicas.peers, self._what):
             return TurnDealer(self._replicas, self._make, connected)
-        self.reason = links.UNREACHABLE
+        self.reason = handover.UNREACHABLE
         return None
 
     def _is_quicker_than_sending(self, recipe: BatchData) -> bool:

@@ -22,12 +22,14 @@ import numpy as np
 import tensorflow as tf
 
 from spark_tf_runner._keras import seeds
-from spark_tf_runner._keras.compat.adapter import Input, KerasAdapter
-from spark_tf_runner._keras.input import batches, hashing, links, replay
-from spark_tf_runner._keras.input.batch_specs import Specs
-from spark_tf_runner._keras.input.batches import BatchData
-from spark_tf_runner._keras.input.dealers import Dealer, TurnDealer
-from spark_tf_runner._keras.input.scattered_feed import BLOCK_STEPS, Sharing
+from spark_tf_runner._keras.adapter import Input, KerasAdapter
+from spark_tf_runner._keras.batching import batches, hashing
+from spark_tf_runner._keras.batching.batch_specs import Specs
+from spark_tf_runner._keras.batching.batches import BatchData
+from spark_tf_runner._keras.feeding import handover
+from spark_tf_runner._keras.feeding.dealers import Dealer, TurnDealer
+from spark_tf_runner._keras.feeding.scattered_feed import BLOCK_STEPS, Sharing
+from spark_tf_runner._keras.pipelines import replay
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 
 _MOST_SHARED_BYTES = 16 << 20  # Rank 0's order of rows is copied from attributes up to this size.
@@ -305,10 +307,10 @@ class _TurnSharing(Sharing):
         if len(set(peers.all_gather(mine, self._what))) > 1 or mine is None:
             self._give_up("the ranks' copies of it give different batches for one index")
         elif self._shared is None:
-            if connected := links.connect(self._replicas, self._what):
+            if connected := handover.between(self._replicas.peers, self._what):
                 self._shared = TurnDealer(self._replicas, self._maker, connected, self._threads)
             else:
-                self._give_up(links.UNREACHABLE)
+                self._give_up(handover.UNREACHABLE)
         return None if self._given_up else self._shared
 
     def _digest_of_batch(self, recipe: BatchData) -> int | None:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._keras.input import batches, hashing
-from spark_tf_runner._keras.input.batches import BatchData
-from spark_tf_runner._keras.input.hashing import Hashes
-from spark_tf_runner._rows import shard_reads
+from spark_tf_runner._base.rows import shard_reads
+from spark_tf_runner._keras.batching import batches, hashing
+from spark_tf_runner._keras.batching.batches import BatchData
+from spark_tf_runner._keras.batching.hashing import Hashes
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
 

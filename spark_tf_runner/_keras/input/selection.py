@@ -3,44 +3,39 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner import _slicing
-from spark_tf_runner._keras.compat.adapter import Input, KerasAdapter
-from spark_tf_runner._keras.hooks import datasets
-from spark_tf_runner._keras.input import (
-    batches,
-    dataset_checks,
-    dataset_sharing,
-    dataset_sources,
-    indexed_sharing,
-    own_streams,
-    row_pickers,
-    rule,
-    stream_checks,
-)
-from spark_tf_runner._keras.input.batches import BatchData
-from spark_tf_runner._keras.input.feeds import Feed, Reader, RowsFeed
-from spark_tf_runner._keras.input.per_rank_feed import OwnPieces, PerRankFeed
-from spark_tf_runner._keras.input.rule import Relation, Rule
-from spark_tf_runner._keras.input.scattered_feed import ScatteredFeed, Sharing
-from spark_tf_runner._keras.keras_types import Model
-from spark_tf_runner._keras.worker_state import WorkerState
-from spark_tf_runner._patches import registry
-from spark_tf_runner._rows import (
+from spark_tf_runner._base import slicing
+from spark_tf_runner._base.rows import (
     DIVISION_ATTRIBUTE,
     ROWS_ATTRIBUTE,
     Division,
-    Positions,
-    Rows,
     draw_seed,
 )
-from spark_tf_runner._slots import spread
+from spark_tf_runner._base.slots import spread
+from spark_tf_runner._keras.adapter import Input, KerasAdapter
+from spark_tf_runner._keras.batching import array_rows, batches
+from spark_tf_runner._keras.batching.batches import BatchData
+from spark_tf_runner._keras.feeding import own_streams
+from spark_tf_runner._keras.feeding.feeds import Feed, Reader, RowsFeed
+from spark_tf_runner._keras.feeding.per_rank_feed import OwnPieces, PerRankFeed
+from spark_tf_runner._keras.feeding.scattered_feed import ScatteredFeed, Sharing
+from spark_tf_runner._keras.input import (
+    dataset_checks,
+    dataset_sharing,
+    indexed_sharing,
+    rule,
+    stream_checks,
+)
+from spark_tf_runner._keras.input.rule import Relation, Rule
+from spark_tf_runner._keras.keras_types import Model
+from spark_tf_runner._keras.pipelines import dataset_sources, origins
+from spark_tf_runner._keras.worker_state import WorkerState
+from spark_tf_runner._patches import registry
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 from spark_tf_runner.errors import ConfigError
 
@@ -95,7 +90,7 @@ def open_feed(
     `steps_taken` is how many steps an epoch really runs, if Keras goes past the `given.steps` that
     it reports.
     """
-    x = getattr(given.x, datasets.SOURCE_ATTRIBUTE, given.x)
+    x = getattr(given.x, origins.SOURCE_ATTRIBUTE, given.x)
     asked, given = given.steps, replace(given, x=x, steps=steps_taken or given.steps)
     is_ignored = replicas.peers.rank and rule.declared_for(replicas.peers) is Relation.CHIEFS
     data = None if is_ignored or isinstance(x, tf.data.Dataset) else adapter.arrays(given, model)
@@ -106,17 +101,6 @@ def open_feed(
     if steps_taken:
         feed.steps = asked
     return feed
-
-
-@dataclass(frozen=True)
-class _ArrayOrders:
-    generator: np.random.Generator
-
-    def state(self) -> Mapping[str, object]:
-        return self.generator.bit_generator.state
-
-    def restore(self, state: Mapping[str, object]) -> None:
-        self.generator.bit_generator.state = state
 
 
 @dataclass(frozen=True)
@@ -146,7 +130,7 @@ class _FeedChooser:
         if kind == _FROM_WHOLE_SHARD:
             return self._from_whole_shard(given)
         if kind in (_SHARD, _FROM_SHARD):
-            if (division := datasets.division_of(given.x)) is None:
+            if (division := origins.division_of(given.x)) is None:
                 return self._per_rank(given, 1, lambda: None)  # This rank has all the rows.
             return self._from_parts_of_shard(given, division)
         if kind == _COMPOSITES:
@@ -189,19 +173,10 @@ class _FeedChooser:
         if not sum(counts):
             raise ConfigError(f"{self.what} got no rows. Check the arrays, and validation_split.")
         # Ranks that hold the same rows must shuffle them alike, so the seed is rank 0's.
-        orders = _ArrayOrders(np.random.default_rng([said[0][1], peers.rank if own else 0]))
-        pickers = [row_pickers.picker(leaf, floatx) for leaf in tf.nest.flatten(data)]
-        pack = batches.packer(data)
-
-        def take(positions: Positions) -> BatchData:
-            return pack([pick(positions) for pick in pickers])
-
-        def next_pass() -> Callable[[slice], BatchData]:
-            shuffled = given.shuffle and given.shuffle != "batch"
-            order = orders.generator.permutation(size) if shuffled else np.arange(size)
-            return lambda span: take(order[span])
-
-        rows = Rows(counts, self._batch_size(given, sum(counts)), take, next_pass, orders)
+        seed = [said[0][1], peers.rank if own else 0]
+        shuffles = bool(given.shuffle) and given.shuffle != "batch"
+        batch_size = self._batch_size(given, sum(counts))
+        rows = array_rows.of(data, counts, batch_size, floatx, seed, shuffles=shuffles)
         feed = RowsFeed(
             self.replicas, self.what, rows, given.steps, wraps=self.adapter.repeats_arrays
         )
@@ -364,7 +339,7 @@ class _FeedChooser:
 
         As in TensorFlow, a dataset's batch size is the global one even if each rank reads its own.
         """
-        reader = self._reader(replace(given, x=_slicing.for_replicas(given.x, parts)))
+        reader = self._reader(replace(given, x=slicing.for_replicas(given.x, parts)))
         count = int(given.x.cardinality())
         steps = reader.steps or (count * parts if count >= 0 else None)
         return PerRankFeed(
@@ -405,9 +380,9 @@ def _kind_of(given: Input, adapter: KerasAdapter) -> str:
     if has_rows and not given.class_weight and given.y is given.sample_weight is None:
         return _SHARD
     if isinstance(given.x, tf.data.Dataset):
-        if not getattr(datasets.division_of(given.x), "is_local", True):
+        if not getattr(origins.division_of(given.x), "is_local", True):
             return _FROM_WHOLE_SHARD
-        if datasets.comes_from_shard(given.x):
+        if origins.comes_from_shard(given.x):
             return _FROM_SHARD
         return _DATASET
     if any(map(_is_composite, tf.nest.flatten((given.x, given.y)))):

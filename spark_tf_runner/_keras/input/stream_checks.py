@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._keras import seeds
-from spark_tf_runner._keras.input import batches, file_hashes, hashing, indexed_sharing
+from spark_tf_runner._keras.batching import batches, file_hashes, hashing
+from spark_tf_runner._keras.input import indexed_sharing
 from spark_tf_runner._keras.input.rule import Rule
-from spark_tf_runner._rows import shard_reads
 
 OTHER_BATCHES = "their first batches differ"
 # Parts of data with few distinct rows can begin alike, so more batches are read of those.

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
+from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._keras import seeds
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
-from spark_tf_runner._keras.input import padding
+from spark_tf_runner._keras.adapter import KerasAdapter
+from spark_tf_runner._keras.calls.model_call import ModelCall
+from spark_tf_runner._keras.feeding import padding
 from spark_tf_runner._keras.keras_types import Model
 from spark_tf_runner._keras.loops.arguments import (
     EvaluateArguments,
@@ -17,10 +19,8 @@ from spark_tf_runner._keras.loops.arguments import (
 )
 from spark_tf_runner._keras.loops.evaluate import evaluate
 from spark_tf_runner._keras.loops.fit import FitLoop
-from spark_tf_runner._keras.loops.model_call import ModelCall
 from spark_tf_runner._keras.loops.on_batch import run_on_batch
 from spark_tf_runner._keras.worker_state import WorkerState
-from spark_tf_runner._rows import shard_reads
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from spark_tf_runner._keras.callbacks import AgreedCallbacks
-from spark_tf_runner._keras.compat.adapter import Input
-from spark_tf_runner._keras.input.feeds import Feed
+from spark_tf_runner._keras.adapter import Input
+from spark_tf_runner._keras.calls.callbacks import AgreedCallbacks
+from spark_tf_runner._keras.calls.model_call import ModelCall
+from spark_tf_runner._keras.feeding.feeds import Feed
 from spark_tf_runner._keras.keras_types import Logs
 from spark_tf_runner._keras.loops.arguments import EvaluateArguments
-from spark_tf_runner._keras.loops.model_call import ModelCall
 
 
 def run_test_pass(call: ModelCall, feed: Feed, callbacks: AgreedCallbacks) -> Logs:

@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
-from spark_tf_runner._keras.callbacks import AgreedCallbacks
+from spark_tf_runner._keras.adapter import Input, KerasAdapter
+from spark_tf_runner._keras.calls.callbacks import AgreedCallbacks
+from spark_tf_runner._keras.calls.model_call import ModelCall
+from spark_tf_runner._keras.calls.progress import ProgressReporter
 from spark_tf_runner._keras.checkpoint.formats import FitState
 from spark_tf_runner._keras.checkpoint.python_state import Values
 from spark_tf_runner._keras.checkpoint.resume import FitCheckpoint
-from spark_tf_runner._keras.compat.adapter import Input, KerasAdapter
-from spark_tf_runner._keras.hooks import datasets
+from spark_tf_runner._keras.feeding.feeds import Batch, RowsFeed
 from spark_tf_runner._keras.input import rule
-from spark_tf_runner._keras.input.feeds import Batch, RowsFeed
 from spark_tf_runner._keras.input.rule import Relation
 from spark_tf_runner._keras.keras_types import History, Logs
 from spark_tf_runner._keras.loops import replay
 from spark_tf_runner._keras.loops.arguments import FitArguments
 from spark_tf_runner._keras.loops.evaluate import run_test_pass
-from spark_tf_runner._keras.loops.model_call import ModelCall
-from spark_tf_runner._keras.progress import ProgressReporter
+from spark_tf_runner._keras.pipelines import origins
 from spark_tf_runner._keras.step.runner import is_eager
 from spark_tf_runner._keras.verify.drift import DriftMonitor
 
@@ -52,12 +52,12 @@ def _inputs(given: FitArguments, adapter: KerasAdapter) -> tuple[Input, Input | 
 def _inputs_that_count(given: FitArguments, call: ModelCall) -> tuple[Input, Input | None]:
     """Inside `inputs("chief")`, the other ranks may have passed anything, or nothing."""
     peers = call.replicas.peers
-    if rule.declared_for(peers) is not Relation.CHIEFS or datasets.division_of(given.x):
+    if rule.declared_for(peers) is not Relation.CHIEFS or origins.division_of(given.x):
         return _inputs(given, call.adapter)
     mine = _inputs(given, call.adapter) if peers.rank == 0 else (Input(None), None)
     train, held_out = peers.broadcast([x and x.without_rows() for x in mine], call.what)
     assert train is not None
-    if held_out is not None and datasets.division_of(given.validation_data):
+    if held_out is not None and origins.division_of(given.validation_data):
         held_out = replace(held_out, x=given.validation_data)
     return (train, held_out) if peers.rank else mine
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from spark_tf_runner._keras.compat.adapter import Input
+from spark_tf_runner._keras.adapter import Input
+from spark_tf_runner._keras.calls.model_call import ModelCall
 from spark_tf_runner._keras.input import selection
 from spark_tf_runner._keras.keras_types import Phase
 from spark_tf_runner._keras.loops.arguments import OnBatchArguments
-from spark_tf_runner._keras.loops.model_call import ModelCall
 
 
 def run_on_batch(call: ModelCall, phase: Phase, given: OnBatchArguments) -> object:

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from spark_tf_runner._log import log
+from spark_tf_runner._base.log import log
 from spark_tf_runner._patches import registry
 
 if TYPE_CHECKING:

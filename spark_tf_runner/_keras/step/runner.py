@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from spark_tf_runner import _executor
-from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.checkpoint import model_state
-from spark_tf_runner._keras.input import batch_specs, batches
-from spark_tf_runner._keras.input.batch_specs import Specs
-from spark_tf_runner._keras.input.feeds import Batch
+from spark_tf_runner._keras import model_state, variables
+from spark_tf_runner._keras.batching import batch_specs, batches
+from spark_tf_runner._keras.batching.batch_specs import Specs
+from spark_tf_runner._keras.feeding.feeds import Batch
 from spark_tf_runner._keras.keras_types import Logs, Model
-from spark_tf_runner._keras.step import arrivals, slowness, step_logs, tracing, xla
+from spark_tf_runner._keras.step import arrivals, executor, slowness, step_logs, tracing, xla
 from spark_tf_runner._keras.step.tracing import ModelStep
 from spark_tf_runner._partition.pieces import Overlap, Team
 from spark_tf_runner._partition.program import Program, Rows, Step
@@ -244,7 +242,7 @@ class StepRunner:
             self.programs.append(trace.programs[key])
             slowness.warn_of_missing_rule(model_step, self.programs[-1].costs)
         program = trace.programs[key]
-        executing = _executor.choose(node.op for node in program.function.nodes)
+        executing = executor.choose(node.op for node in program.function.nodes)
 
         def call(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
             with executing():

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from spark_tf_runner._base.replica_count import ReplicaCount, rows_of_step
 from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
-from spark_tf_runner._keras.hooks import batch_norm, onednn
-from spark_tf_runner._keras.input.batch_specs import Specs
-from spark_tf_runner._keras.input.batches import BatchData
+from spark_tf_runner._keras.adapter import KerasAdapter
+from spark_tf_runner._keras.batching.batch_specs import Specs
+from spark_tf_runner._keras.batching.batches import BatchData
 from spark_tf_runner._keras.keras_types import Model
-from spark_tf_runner._keras.step import step_logs
+from spark_tf_runner._keras.step import batch_norm, onednn, step_logs
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._partition.agreement import Outline
 from spark_tf_runner._partition.program import Step
 from spark_tf_runner._patches import Patches, availability, features, registry
-from spark_tf_runner._replica_count import ReplicaCount, rows_of_step
 from spark_tf_runner._strategy import scopes
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner import _executor
-from spark_tf_runner._partition.arithmetic_rules import HEAVY
-from spark_tf_runner._partition.compiling import Choice, Group
-from spark_tf_runner._partition.graph import Node
+from spark_tf_runner._keras.step import executor
+from spark_tf_runner._partition.graphs.compiling import Choice, Group
+from spark_tf_runner._partition.graphs.graph import Node
+from spark_tf_runner._partition.rules.arithmetic_rules import HEAVY
 from spark_tf_runner._patches import registry
 
 # A shorter fit would spend more on compiling than it got back. The gradients take about as long to
@@ -97,7 +97,7 @@ def _start_xla() -> None:
 def can_compile(traced: tf.types.experimental.ConcreteFunction) -> bool:
     """Whether XLA has a kernel for each op of a trace."""
     has_text = any(each.dtype == tf.string for each in (*traced.inputs, *traced.outputs))
-    return not has_text and all(map(_has_kernel, _executor.ops_of(traced.graph) - {"Placeholder"}))
+    return not has_text and all(map(_has_kernel, executor.ops_of(traced.graph) - {"Placeholder"}))
 
 
 def if_it_can(function: Callable[[object], object]) -> Callable[[object], object]:

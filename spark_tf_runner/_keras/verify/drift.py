@@ -10,13 +10,12 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._collectives.group import PeerGroup
-from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.checkpoint import model_state
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
+from spark_tf_runner._keras import model_state, variables
+from spark_tf_runner._keras.adapter import KerasAdapter
 from spark_tf_runner._keras.keras_types import Model, Variable
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import availability, registry
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._strategy.shared_variables import EDITED, SharedVariables
 
 _REPORTED = "_spark_tf_runner_reported"  # On a variable or table whose drift has been reported.

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from spark_tf_runner._collectives.group import PeerGroup
 from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.compat.adapter import KerasAdapter
+from spark_tf_runner._keras.adapter import KerasAdapter
+from spark_tf_runner._keras.findings import Findings
 from spark_tf_runner._keras.keras_types import Layer, Model, Optimizer, Variable
-from spark_tf_runner._keras.verify.findings import Findings
+from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner.errors import ConfigError
 
 _OWN_MODELS = "For a model of each rank's own, use get_context().alone()."

@@ -1,1 +1,1 @@
-"""Launching the supervisors as the tasks of a Spark job."""
+"""What all launchers need of Spark: its session, settings, jobs and errors."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from spark_tf_runner._base.options import Options
 from spark_tf_runner._launch.spark.checks import Settings, is_single_jvm, number
-from spark_tf_runner._options import Options
 from spark_tf_runner.errors import ConfigError
 
 MAX_EXECUTORS = "spark.dynamicAllocation.maxExecutors"

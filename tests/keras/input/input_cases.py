@@ -105,8 +105,8 @@ def _closing(feed):
 
 def _read(x, y=None):
     """The rows of one epoch over all ranks, each as a tuple, and the warnings that rank 0 gave."""
-    from spark_tf_runner._activity import Activity
-    from spark_tf_runner._keras.compat.adapter import Input
+    from spark_tf_runner._base.activity import Activity
+    from spark_tf_runner._keras.adapter import Input
     from spark_tf_runner._keras.input import selection
     from spark_tf_runner._keras.worker_state import WorkerState
 

@@ -51,7 +51,7 @@ def _as_lists(batch):
 
 def _by_keras(x, epochs=2, **options):
     """Each epoch's batches, as one process reads them."""
-    from spark_tf_runner._keras.compat.adapter import Input
+    from spark_tf_runner._keras.adapter import Input
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -61,8 +61,8 @@ def _by_keras(x, epochs=2, **options):
 
 def _by_feed(x, epochs=2, *, skipped=0, **options):
     """Each epoch's global batches, rank 0's warnings, and the number of its `scatter` calls."""
-    from spark_tf_runner._activity import Activity
-    from spark_tf_runner._keras.compat.adapter import Input
+    from spark_tf_runner._base.activity import Activity
+    from spark_tf_runner._keras.adapter import Input
     from spark_tf_runner._keras.input import selection
     from spark_tf_runner._keras.worker_state import WorkerState
 
@@ -226,7 +226,7 @@ def unseeded_shuffles_and_draws_use_each_row_once():
 
 @checked
 def rank_0_sends_one_message_for_many_steps():
-    from spark_tf_runner._keras.input import scattered_feed
+    from spark_tf_runner._keras.feeding import scattered_feed
 
     with mock.patch.object(scattered_feed, "_BLOCK_SECONDS", 60):
         for dataset in (_slices().batch(1), _slices().batch(1).map(_centred)):
@@ -301,7 +301,7 @@ def _shared_folder(fill):
 
 @checked
 def records_and_images_are_decoded_by_all_ranks():
-    from spark_tf_runner._keras.input.moved_maps import MovedMaps
+    from spark_tf_runner._keras.pipelines.moved_maps import MovedMaps
 
     tf, keras = load()
 
@@ -436,7 +436,7 @@ def a_pydataset_that_draws_for_a_few_batches_is_reported():
 
 @checked
 def rank_0_says_once_that_its_reading_is_the_limit():
-    from spark_tf_runner._keras.input import scattered_feed
+    from spark_tf_runner._keras.feeding import scattered_feed
 
     def slow():
         for start in range(0, 40, 4):
@@ -454,7 +454,7 @@ def _threads():
 
 def _always_ahead():
     """Makes the feeds use their threads, however quick the reading is."""
-    from spark_tf_runner._keras.input import read_ahead
+    from spark_tf_runner._keras.feeding import read_ahead
 
     return mock.patch.object(read_ahead, "SLOW_SECONDS", 0)
 

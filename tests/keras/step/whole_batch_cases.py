@@ -176,7 +176,8 @@ def steps_that_scale_by_the_number_of_replicas_wherever_they_read_it():
     tf, keras = load()
     strategy, workers = tf.distribute.get_strategy(), get_context().world_size
     count = strategy.num_replicas_in_sync
-    each = 12 // count
+    each, scale = 12 // count, 1 / count
+    assert round(scale * count, 6) == 1
 
     def mean(y, predicted):
         return tf.reduce_mean((y - predicted) ** 2)
@@ -194,6 +195,8 @@ def steps_that_scale_by_the_number_of_replicas_wherever_they_read_it():
         lambda model, y, predicted: mean(y, predicted) * (1.0 / strategy.num_replicas_in_sync),
         lambda model, y, predicted: getattr(keras, "ops", tf).divide(mean(y, predicted), count),
         lambda model, y, predicted: mean(y, predicted) / tf.cast(workers, tf.float32),
+        lambda model, y, predicted: mean(y, predicted) * scale + 0.5 * scale,
+        lambda model, y, predicted: getattr(keras, "ops", tf).multiply(scale, mean(y, predicted)),
         halved,
         over_the_global_batch,
     ]

@@ -1,0 +1,1 @@
+"""Small modules that any other part may use, and that use none of those."""

@@ -1,0 +1,1 @@
+"""Getting a DataFrame's rows from Spark to the disks of the ranks."""

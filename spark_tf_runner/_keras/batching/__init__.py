@@ -1,0 +1,1 @@
+"""Batches in memory: describing, cutting and hashing them."""

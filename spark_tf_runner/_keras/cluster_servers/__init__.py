@@ -1,0 +1,1 @@
+"""The hooks for TensorFlow's own servers, which parameter servers and NCCL need."""

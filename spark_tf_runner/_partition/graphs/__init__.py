@@ -1,0 +1,1 @@
+"""TensorFlow's graphs as plain Python objects: reading, writing and compiling them."""

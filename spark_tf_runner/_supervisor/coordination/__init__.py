@@ -1,0 +1,1 @@
+"""How the supervisors agree on when an attempt starts and ends."""
