@@ -1,6 +1,6 @@
 """The interface between the driver and a way of launching ranks.
 
-There are three: `spark.launcher.SparkLauncher`, `local.LocalLauncher` and
+There are three: `tasks.launcher.SparkLauncher`, `local.LocalLauncher` and
 `in_process.InProcessLauncher`. `choice.py` picks one for a run.
 """
 

@@ -4,5 +4,5 @@ Each value of the step is whole on every rank, split by rows, or a partial resul
 completes. A rule says which of these an op can take and give. An op without a rule gets its inputs
 whole, so it is slower and still right. This package knows nothing of Keras.
 
-`program.py` is the way in, and `docs/architecture.md` describes the parts.
+`program.py` is the way in, and `docs/architecture.md` follows a gradient through it.
 """

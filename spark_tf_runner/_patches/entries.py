@@ -122,7 +122,7 @@ class Entry:
 
     Attributes:
         targets: Each has the form `module:attribute`, where the attribute may contain dots.
-        reason: Why this package needs it.
+        reason: Why this package needs it, and why nothing public serves.
         versions: Outside these versions the entry is skipped in silence, so limit them only where
             the entry is known not to be needed, or the version is refused.
     """

@@ -1,8 +1,9 @@
 """Every place where this package patches another library, and the private names that it relies on.
 
 To add a patch, write an entry here, and pass it to a method of `Patches` beside the code that
-replaces the target. Name the target by its public path if it has one. The tests in `tests/patches`
-look for every target in the installed libraries, and for patches that bypass this list.
+replaces the target. Name the target by its public path if it has one, and say why nothing public
+serves. The tests in `tests/patches` look for every target in the installed libraries, and for
+patches in a worker that bypass this list.
 """
 
 from __future__ import annotations
@@ -26,28 +27,31 @@ def _in_each_keras(paths: str) -> list[str]:
 
 STRATEGY_CREATION = Entry(
     ["tensorflow:distribute.MultiWorkerMirroredStrategy.__init__"],
-    "It becomes a thin strategy over our own links, whose variables are plain ones.",
+    "Users' code builds this class by name, and no option keeps it from starting a server. It "
+    "becomes a thin strategy over our own links.",
     features.LINKED_WORKERS,
 )
 LOCAL_STRATEGY_CREATION = Entry(
     ["tensorflow:distribute.MirroredStrategy.__init__"],
-    "It becomes a thin strategy too, over the devices of one worker.",
+    "Users' code builds this class by name too, and no option gives it plain variables.",
     features.LINKED_WORKERS,
 )
 STRATEGY_SCOPE = Entry(
     ["tensorflow:distribute.MultiWorkerMirroredStrategy.scope"],
-    "Entering a scope shows that the user wants the workers to train one model.",
+    "Entering a scope shows that the workers should train one model, and it has no hook.",
     features.OTHER_BACKENDS,
 )
 DISTRIBUTE_DATASET = Entry(
     ["tensorflow:distribute.Strategy.experimental_distribute_dataset"],
-    "A shard's dataset is already cut between the workers, and fit needs the dataset behind it.",
+    "A shard's dataset is already cut between the workers, and a distributed dataset does not "
+    "show the one behind it, which fit needs.",
     features.DISTRIBUTED_DATASETS,
     Use.PATCH_WHERE_DEFINED,
 )
 DISTRIBUTE_FROM_FUNCTION = Entry(
     ["tensorflow:distribute.Strategy.distribute_datasets_from_function"],
-    "What that function chains on a shard's dataset is one worker's pipeline, not one process's.",
+    "What that function chains on a shard's dataset is one worker's pipeline, and nothing tells a "
+    "dataset that it is made there.",
     features.DISTRIBUTED_DATASETS,
     Use.PATCH_WHERE_DEFINED,
 )
@@ -56,13 +60,13 @@ STEP_STARTS = Entry(
         "tensorflow:distribute.Strategy.run",
         "tensorflow.python.distribute.coordinator.cluster_coordinator:Closure.execute_on",
     ],
-    "Each step of a custom loop counts as progress.",
+    "Each step of a custom loop counts as progress, and such a loop has no callbacks.",
     features.STALL_DETECTION,
     Use.PATCH_WHERE_DEFINED,
 )
 FUNCTION_CALL_AS_PROGRESS = Entry(
     ["tensorflow:__internal__.function.Function.__call__"],
-    "Each call of a tf.function counts as progress, and the first as a compilation.",
+    "Each call of a tf.function counts as progress, and TensorFlow has no hook for it.",
     features.STALL_DETECTION,
 )
 THREAD_MODES = Entry(
@@ -156,7 +160,8 @@ CALL_IN_THREADS = Entry(
 )
 VARIABLE_ACCESS = Entry(
     ["tensorflow.python.ops.resource_variable_ops:variable_accessed"],
-    "A variable gets rank 0's value before strategy.run first reads it.",
+    "A variable gets rank 0's value before strategy.run first reads it. Only a tape can watch "
+    "reads, and only within one graph.",
     features.OWN_LOOPS,
 )
 VARIABLE_WRITES = Entry(
@@ -165,17 +170,20 @@ VARIABLE_WRITES = Entry(
         for kind in ("BaseResourceVariable", "ResourceVariable")  # Each has methods of its own.
         for method in ("assign", "assign_add", "assign_sub")
     ],
-    "What the replicas write in strategy.run is aggregated, although the variable is a plain one.",
+    "What the replicas write in strategy.run is aggregated, and a plain variable has no hook for "
+    "writes.",
     features.OWN_LOOPS,
 )
 TENSORFLOW_LOSSES = Entry(
     _each("tensorflow:nn.", "compute_average_loss scale_regularization_loss"),
-    "In a strategy's scope but outside strategy.run, they must work as in one process.",
+    "Outside strategy.run they must work as in one process, but they take the number of replicas "
+    "from the scope, and from no argument.",
     features.PLAIN_LOOPS,
 )
 DEFAULT_REPLICA_COUNT = Entry(
     [_DISTRIBUTE + "distribute_lib:_DefaultDistributionExtended._num_replicas_in_sync"],
-    "In a step, a replica's batch size times the number of replicas must be the global batch size.",
+    "In a step, a replica's batch size times the number of replicas must be the global batch "
+    "size, and the default strategy cannot be replaced.",
     features.KERAS_TRAINING,
 )
 AUTOGRAPH_CONTEXTS = Entry(
@@ -195,22 +203,25 @@ FUNCTION_CALL_IN_A_LOOP = Entry(
 )
 TRACED_CALL = Entry(
     ["tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction._call_flat"],
-    "On a worker with one core, a custom loop's step runs faster on the calling thread.",
+    "On one core a step runs faster on the calling thread. The public setting for that would also "
+    "apply to graphs that need threads.",
     features.CUSTOM_LOOPS,
 )
 ITERATE_DISTRIBUTED = Entry(
     _each(_INPUTS, "DistributedDataset.__iter__ DistributedDatasetsFromFunction.__iter__"),
-    "A worker with one CPU replica needs no iterator that copies batches to devices.",
+    "A worker with one CPU replica needs no iterator that copies batches to devices, but only the "
+    "user could pass the option for that.",
     features.CUSTOM_LOOPS,
 )
 NEXT_BATCH = Entry(
     [_INPUTS + "DistributedIteratorBase.get_next"],
-    "TensorFlow's way of asking all ranks whether the data has ended is slow.",
+    "TensorFlow's way of asking all ranks whether the data has ended is slow, and no option "
+    "replaces it.",
     features.CUSTOM_LOOPS,
 )
 NEXT_OPTIONAL_BATCH = Entry(
     [_INPUTS + "DistributedIteratorBase.get_next_as_optional"],
-    "After it has taken a batch, the number of those that are left is no longer known.",
+    "It asks the other ranks too, and nothing else keeps that in order with the loop's sums.",
     features.CUSTOM_LOOPS,
 )
 EMPTY_BATCH = Entry(
@@ -230,7 +241,7 @@ AS_PER_REPLICA = Entry(
 
 GRAPH_RESET = Entry(
     ["tensorflow.python.framework.ops:_default_graph_stack.reset"],
-    "clear_session would drop the default graph, and with it the strategy's scope.",
+    "clear_session would drop the default graph with the strategy's scope, and has no hook.",
     features.CLEARING_THE_SESSION,
 )
 THREAD_COUNTS = Entry(
@@ -238,7 +249,8 @@ THREAD_COUNTS = Entry(
         "tensorflow.python.eager.context:Context.",
         "intra_op_parallelism_threads inter_op_parallelism_threads",
     ),
-    "The runner's strategy has started TensorFlow, and a late thread count need not end the run.",
+    "TensorFlow raises for a late thread count, which need not end the run, and the call is in "
+    "the user's own code.",
     features.LATE_SETTINGS,
 )
 DEVICE_SETTINGS = Entry(
@@ -246,7 +258,8 @@ DEVICE_SETTINGS = Entry(
         "tensorflow.python.eager.context:Context.",
         "set_visible_devices set_logical_device_configuration",
     ),
-    "TensorFlow's error for a late choice of devices does not give the cure.",
+    "TensorFlow's error for a late choice of devices does not give the cure, and the user's code "
+    "may catch it.",
     features.LATE_SETTINGS,
 )
 MEMORY_GROWTH = Entry(
@@ -259,12 +272,13 @@ CONVOLUTION_GRADIENTS = Entry(
         "tensorflow.python.ops.gen_nn_ops:",
         "conv2d_backprop_filter depthwise_conv2d_native_backprop_filter",
     ),
-    "For a strided 1x1 convolution oneDNN can overrun a buffer, and for some others it is slow.",
+    "For a strided 1x1 convolution oneDNN can overrun a buffer, and for some others it is slow. "
+    "It has no setting for single ops.",
     features.ONEDNN_WORKAROUND,
 )
 CONVOLUTION_GRADIENT_3D = Entry(
     ["tensorflow.python.ops.gen_nn_ops:conv3d_backprop_filter_v2"],
-    "With padding, oneDNN computes this with its reference code, in a hundred times as long.",
+    "With padding, oneDNN takes a hundred times as long, and it has no setting for single ops.",
     features.ONEDNN_SPEED,
 )
 CONVOLUTION_INPUT_GRADIENT = Entry(
@@ -315,12 +329,13 @@ EAGER_CONTEXT = Entry(
 )
 DATASET_COMBINATIONS = Entry(
     _each("tensorflow:data.Dataset.", "zip sample_from_datasets choose_from_datasets"),
-    "Datasets of shards are combined as a whole, and not only each rank's parts of them.",
+    "Datasets of shards are combined as a whole. These are static methods, so a subclass cannot "
+    "override them.",
     features.COMBINED_SHARDS,
 )
 DATASET_CONCATENATION = Entry(
     ["tensorflow:data.Dataset.concatenate"],
-    "Either of the two datasets may be a shard's.",
+    "A shard's dataset may be the argument, where a subclass cannot override the method.",
     features.COMBINED_SHARDS,
 )
 SHARD_BY_FILES = Entry(
@@ -366,7 +381,7 @@ SAVED_MODEL = Entry(
         "tensorflow:compat.v1.saved_model.save",
         "tensorflow:compat.v2.saved_model.save",
     ],
-    "Several ranks may write to one path, so a SavedModel is moved there when it is complete.",
+    "Several ranks may write to one path, and no option writes a SavedModel atomically.",
     features.SAVING,
 )
 TRACKING_WRAPPERS = Entry(
@@ -417,7 +432,8 @@ CLUSTER_UPDATE = Entry(
 )
 COORDINATOR_CREATION = Entry(
     ["tensorflow:distribute.coordinator.ClusterCoordinator.__init__"],
-    "Each coordinator is noted, so that it can be woken and stopped when the servers end.",
+    "The user builds each coordinator, which has no public way to be woken or stopped when the "
+    "servers end.",
     features.SERVER_CLIENT,
 )
 COORDINATOR_ERROR = Entry(
@@ -439,13 +455,14 @@ COORDINATOR_STOP = Entry(
 
 MODEL_LOOPS = Entry(
     _in_each_keras("Model.fit Model.evaluate Model.train_on_batch Model.test_on_batch"),
-    "Our own loops take their place, since Keras's cannot cut uneven batches exactly.",
+    "Keras's own loops cannot cut uneven batches exactly, and users' models do not derive from a "
+    "class of ours.",
     features.KERAS_METHODS,
     Use.PATCH_WHERE_DEFINED,
 )
 MODEL_PREDICTION = Entry(
     _in_each_keras("Model.predict Model.predict_on_batch"),
-    "Each rank gets the predictions for all its rows, also if no other rank makes the call.",
+    "Under a strategy Keras would make all ranks predict together, and no argument turns that off.",
     features.KERAS_METHODS,
     Use.PATCH_WHERE_DEFINED,
 )
@@ -468,14 +485,15 @@ KERAS_LOSSES = Entry(
         "keras:Model.compute_loss",
         "tf_keras.src.engine.compile_utils:LossesContainer.__call__",
     ],
-    "In a strategy's scope but outside strategy.run, they must work as in one process.",
+    "Outside strategy.run they must work as in one process, but they take the number of replicas "
+    "from the scope, and from no argument.",
     features.PLAIN_LOOPS,
     Use.PATCH_WHERE_DEFINED,
     _SUPPORTED_KERAS,
 )
 BATCH_NORM_CALL = Entry(
     _in_each_keras("layers.BatchNormalization.call"),
-    "With batch_norm='per_replica', it normalizes with the rows of one replica.",
+    "In a step that sees the global batch, the layer has no setting for one replica's rows.",
     features.BATCH_NORM_PER_REPLICA,
     Use.PATCH_WHERE_DEFINED,
     _SUPPORTED_KERAS,
@@ -503,18 +521,21 @@ ADAPT = Entry(
         """layers.Discretization.adapt layers.IntegerLookup.adapt layers.Normalization.adapt
         layers.StringLookup.adapt layers.TextVectorization.adapt utils.FeatureSpace.adapt"""
     ),
-    "The ranks find out here whether each has a part of the rows.",
+    "Keras's adapt knows no strategy and has no callbacks, and the ranks must find out whether "
+    "each has a part of the rows.",
     features.GLOBAL_ADAPT,
 )
 FINISHING_A_VOCABULARY = Entry(
     _in_each_keras("layers.StringLookup.finalize_state"),
-    "The ranks' counts of tokens are added up before they become a vocabulary.",
+    "The ranks' counts must be added up before this drops them, and Keras has no public way to "
+    "merge them.",
     features.GLOBAL_ADAPT,
     Use.PATCH_WHERE_DEFINED,
 )
 FINISHING_QUANTILES = Entry(
     _in_each_keras("layers.Discretization.finalize_state"),
-    "The ranks' summaries are joined before they become the boundaries of bins.",
+    "The ranks' summaries must be joined before this uses them, and Keras has no public way to "
+    "merge them.",
     features.GLOBAL_ADAPT,
 )
 REGISTERED_NAME = Entry(
@@ -522,12 +543,13 @@ REGISTERED_NAME = Entry(
         "keras.src.saving.object_registration:get_registered_name",
         "tf_keras.src.saving.object_registration:get_registered_name",
     ],
-    "It shows which of the user's classes and functions an archive names, so that they go along.",
+    "Keras does not report which of the user's classes and functions an archive names, and those "
+    "must go along.",
     features.MODEL_ARCHIVES,
 )
 LAMBDA_DUMP = Entry(
     ["keras.src.utils.python_utils:func_dump", "tf_keras.src.utils.generic_utils:func_dump"],
-    "It shows the lambdas in an archive, which lose their globals there.",
+    "Keras does not report the lambdas in an archive, which lose their globals there.",
     features.MODEL_ARCHIVES,
 )
 
@@ -558,7 +580,8 @@ KERAS3_INTERNALS = Entry(
 )
 KERAS3_APPLY = Entry(
     _each("keras:optimizers.", "Optimizer.apply LossScaleOptimizer.apply"),
-    "In strategy.run, the replicas' gradients are summed, and then clipped and applied once.",
+    "In strategy.run, Keras would clip each replica's gradients before summing them, and no "
+    "option changes that order.",
     features.KERAS_TRAINING,
     Use.PATCH_WHERE_DEFINED,
     _SUPPORTED_KERAS,
@@ -645,7 +668,7 @@ KERAS3_SAVE_FILE = Entry(
         *_each("keras.src.saving.saving_lib:", "save_model save_weights_only"),
         "keras.src.legacy.saving.legacy_h5_format:save_model_to_hdf5",
     ],
-    "Several ranks may write to one path, so a file is moved into place when it is complete.",
+    "Several ranks may write to one path, and no option makes that write atomic.",
     features.SAVING,
     versions=_SUPPORTED_KERAS,
 )
@@ -657,7 +680,8 @@ KERAS3_NODE_KEY = Entry(
 )
 KERAS3_TRAINING_ON_OTHER_BACKENDS = Entry(
     _each("keras:Model.", "fit train_on_batch"),
-    "JAX and PyTorch ignore TensorFlow's strategy, so training on several workers is refused.",
+    "JAX and PyTorch ignore TensorFlow's strategy in silence, and only the call shows that the "
+    "program trains.",
     features.OTHER_BACKENDS,
 )
 
@@ -695,7 +719,8 @@ TF_KERAS_APPLY = Entry(
             "LossScaleOptimizer.apply_gradients LossScaleOptimizerV3.apply_gradients",
         ),
     ],
-    "In strategy.run, the replicas' gradients are summed, and then clipped and applied once.",
+    "In strategy.run, the update must be made once for all replicas, and tf-keras expects "
+    "distributed variables for that.",
     features.KERAS_TRAINING,
 )
 TF_KERAS_RNN = Entry(
@@ -705,12 +730,12 @@ TF_KERAS_RNN = Entry(
 )
 TF_KERAS_SAVE_FILE = Entry(
     ["tf_keras.src.saving.saving_lib:save_model"],
-    "Several ranks may write to one path, so a file is moved into place when it is complete.",
+    "Several ranks may write to one path, and no option makes that write atomic.",
     features.SAVING,
 )
 TF_KERAS_SAVED_MODEL = Entry(
     ["tf_keras.src.saving.legacy.saved_model.save:save"],
-    "Several ranks may write to one path, so a SavedModel is moved there when it is complete.",
+    "Several ranks may write to one path, and no option makes that write atomic.",
     features.SAVING,
 )
 TF_KERAS_CASTING_VARIABLE = Entry(
@@ -742,7 +767,7 @@ AUTOGRAPH_FILES = Entry(
 )
 CSV_LOG = Entry(
     [f"{package}:callbacks.CSVLogger.on_train_begin" for package in KERAS_PACKAGES],
-    "In a folder that allows no appends, the log is written anew after each epoch.",
+    "CSVLogger opens its file itself, and appends to it, which some folders do not allow.",
     features.CSV_WITHOUT_APPENDS,
 )
 TF_KERAS_HDF5_FILE = Entry(
@@ -750,7 +775,7 @@ TF_KERAS_HDF5_FILE = Entry(
         "tf_keras.src.saving.saving_lib:save_weights_only",
         "tf_keras.src.saving.legacy.hdf5_format:save_model_to_hdf5",
     ],
-    "An HDF5 file is written where seeks are allowed, and moved into place when it is complete.",
+    "An HDF5 file needs seeks, and no option writes it elsewhere first.",
     features.SAVING,
 )
 TF_KERAS_LEGACY_WEIGHTS = Entry(
@@ -763,7 +788,7 @@ TF_KERAS_LEGACY_WEIGHTS = Entry(
 
 TASK_CONTEXT = Entry(
     _each("pyspark:", "TaskContext._taskContext BarrierTaskContext._taskContext"),
-    "The worker is not the task's own process, but its function should find the task's context.",
+    "The worker is not the task's own process, and pyspark has no public way to set a context.",
     features.TASK_CONTEXT,
 )
 TASK_FIELDS = Entry(
@@ -783,7 +808,7 @@ FILES_CONTEXT = Entry(
 )
 FILES_FOLDER = Entry(
     ["pyspark:SparkFiles._root_directory"],
-    "The function should find the files that were added to the application.",
+    "The function should find the application's files, and only pyspark's own worker sets this.",
     features.SPARK_FILES,
 )
 FILES_ARE_ON_A_WORKER = Entry(
@@ -836,7 +861,8 @@ CHILD_PICKLER = Entry(
 )
 VARIABLE_READ = Entry(
     ["os:_Environ.__getitem__"],
-    "The fork server notes which environment variables the import of TensorFlow depends on.",
+    "The fork server must know which variables the import of TensorFlow reads, and Python has no "
+    "audit event for that.",
     features.KEEP_WARM,
 )
 VARIABLES_COPIED = Entry(

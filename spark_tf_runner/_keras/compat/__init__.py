@@ -1,1 +1,1 @@
-"""What differs between Keras 3 and tf-keras, behind one interface."""
+"""What differs between Keras 3 and tf-keras, behind the interface in `_keras/adapter.py`."""

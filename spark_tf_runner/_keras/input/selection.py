@@ -1,4 +1,4 @@
-"""Choosing the feed for what was passed to `fit` or `evaluate`; see `docs/training.md`."""
+"""Choosing the feed for what was passed to `fit` or `evaluate`."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from spark_tf_runner._partition.graphs.graph import (
 )
 from spark_tf_runner._patches import registry
 
-# An Identity with this attribute stands for an op of this package; see `moments.py`.
+# An Identity with this attribute stands for an op of this package; see `ops/moments.py`.
 PIECE_MEAN = "_spark_tf_runner_piece_mean"
 
 _UNCHANGED = frozenset(
