@@ -43,7 +43,9 @@ def run_on(rows, cases):
 def on_a_shard_from_pandas(case):
     if os.environ.get("TF_USE_LEGACY_KERAS"):
         # In a graph, tf-keras's optimizers count the step that finds the end of a dataset.
-        load()[0].config.run_functions_eagerly(True)
+        # Its dropout draws other numbers outside a graph, though.
+        has_dropout = case is CASES["a_step_sees_the_rows_in_the_dataframes_order"]
+        load()[0].config.run_functions_eagerly(not has_dropout)
     return case(Shard.from_pandas(table()))
 
 

@@ -178,6 +178,8 @@ def test_a_spark_ml_stage_fits_transforms_and_is_saved(spark, tmp_path):
     np.testing.assert_allclose(builders.column(scored, "probability"), expected, atol=1e-6)
 
 
-def test_an_elastic_run_takes_the_slots_that_there_are(spark):
+def test_an_elastic_run_takes_the_slots_that_there_are(spark, monkeypatch):
+    # Beside other tests, Spark may need more than the usual 3 s for a stage that does nothing.
+    monkeypatch.setattr("spark_tf_runner._launch.tasks.launcher._SETTLING_SECONDS", 12)
     runner = MirroredStrategyRunner(3, min_slots=1, start_timeout=60)
     assert runner.run(lambda: get_context().world_size) == 2
