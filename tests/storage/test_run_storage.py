@@ -138,6 +138,9 @@ class TestWithTensorFlow:
         assert tf.io.gfile.listdir("ram://a") == []
 
     def test_a_csv_log_at_a_url_has_each_epoch_once_after_a_restart(self, tmp_path):
+        if small_models.load()[1].__version__.startswith("3.12."):
+            pytest.skip("This Keras's own CSVLogger fails at a URL, as it closes the file")
+
         def train():
             _, keras = small_models.load()
             log = keras.callbacks.CSVLogger(f"file://{tmp_path}/log.csv")

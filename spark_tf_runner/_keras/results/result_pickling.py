@@ -111,7 +111,9 @@ def _write_archive(model: SavableLayer) -> _KerasArchive | None:
     def note_name(original: Callable[[object], str], obj: object) -> str:
         nonlocal enough
         name = original(obj)
-        if threading.get_ident() == thread and not model_equality.is_stock(obj):
+        # For a loss that is a function, Keras 3.12 also asks for the name of its type.
+        is_users = not model_equality.is_stock(obj) and obj is not FunctionType
+        if threading.get_ident() == thread and is_users:
             enough = custom.setdefault(name, obj) is obj and enough
         return name
 
