@@ -12,7 +12,7 @@ import tensorflow as tf
 from spark_tf_runner._partition import sizes
 from spark_tf_runner._partition.graphs.graph import Node, Tensor
 from spark_tf_runner._partition.pieces import Pieces
-from spark_tf_runner._partition.rules import moving_rules, signatures  # noqa: F401
+from spark_tf_runner._partition.rules import signatures
 from spark_tf_runner._partition.rules.arithmetic_rules import HEAVY
 from spark_tf_runner._partition.rules.signatures import Label, Signature
 from spark_tf_runner._partition.sizes import LooseShape, Size, Unknown
