@@ -1,6 +1,6 @@
 """The fixtures that all tests share, and the order in which tests run.
 
-docs/testing.md says which fixture and which marker a new test should take.
+docs/testing.md says which fixture a new test should take, and pyproject.toml lists the markers.
 """
 
 import contextlib
