@@ -17,7 +17,7 @@ INTERNALS = {
     "save after an epoch": "spark_tf_runner._keras.checkpoint.resume.FitCheckpoint.after_epoch",
     "describe the input": "spark_tf_runner._keras.checkpoint.resume.FitCheckpoint.watch_input",
     "describe the rest": "spark_tf_runner._keras.checkpoint.resume.FitCheckpoint.watch_callbacks",
-    "sum up a batch": "spark_tf_runner._keras.batching.batch_log.BatchLog.add",
+    "sum up a batch": "spark_tf_runner._input.batching.batch_log.BatchLog.add",
     "reporting progress": "spark_tf_runner._keras.calls.progress.ProgressReporter.step",
     "drawing progress": "spark_tf_runner._driver.reporting.console.Console.progress",
     "worker environment": "spark_tf_runner._supervisor.preparation.worker_environment",

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_tf_runner._base import rows
+from spark_tf_runner._input import rows
 
 pytestmark = pytest.mark.fast
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from spark_tf_runner._collectives.links import Array
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._collectives.mesh import Mesh
 
 # Each sum takes its hops anew, so it should give every host at least so much to pass on.

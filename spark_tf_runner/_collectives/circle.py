@@ -16,10 +16,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._base.slots import spread
 from spark_tf_runner._collectives import headers, links
 from spark_tf_runner._collectives.headers import Header
-from spark_tf_runner._collectives.links import Array, Link, Transfer
+from spark_tf_runner._collectives.links import Link, Transfer
 
 _HEADER = struct.Struct("!BQI")
 SMALL_BYTES = 1 << 19  # If all ranks' arrays together are no larger, each rank sums them all.

@@ -13,10 +13,10 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._collectives import headers, kernel, native, route
 from spark_tf_runner._collectives.background import BackgroundSums
 from spark_tf_runner._collectives.host import Host
-from spark_tf_runner._collectives.links import Array
 from spark_tf_runner._collectives.mesh import Mesh
 from spark_tf_runner._collectives.relay import Relay
 from spark_tf_runner.errors import RunnerError

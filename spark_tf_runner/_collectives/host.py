@@ -21,9 +21,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._collectives import headers, links, native
 from spark_tf_runner._collectives.headers import GATHER, SUM, Header
-from spark_tf_runner._collectives.links import Array
 from spark_tf_runner.errors import RunnerError
 
 _HEADER_BYTES = 64  # The memory begins with twice as much, for the native code's counters.

@@ -14,11 +14,10 @@ from collections.abc import Generator, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._collectives import headers
 
-Array: TypeAlias = NDArray[np.generic]
 Wait: TypeAlias = tuple[socket.socket, int]  # A socket, and the event of `select.poll` on it.
 Transfer: TypeAlias = Generator[Wait, None, None]
 

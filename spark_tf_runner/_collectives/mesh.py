@@ -6,9 +6,9 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._collectives import connecting, native
 from spark_tf_runner._collectives.host import Host
-from spark_tf_runner._collectives.links import Array
 from spark_tf_runner._collectives.route import Route
 from spark_tf_runner._peers.group import PeerGroup, PeerLostError
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import gist_of
+from spark_tf_runner._base.model_errors import gist_of
 from spark_tf_runner._collectives.collective import Nccl
 from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner.errors import ConfigError

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from spark_tf_runner._collectives.links import Array
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._peers.group import PeerGroup
 
 _WHAT = "the exchange of gradients"

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._base.slots import spread
 from spark_tf_runner._collectives import links
 from spark_tf_runner._collectives.circle import SMALL_BYTES, Circle
 from spark_tf_runner._collectives.headers import GATHER, SUM, Header
 from spark_tf_runner._collectives.host import Host
-from spark_tf_runner._collectives.links import Array
 
 
 @dataclass

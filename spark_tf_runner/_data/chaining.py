@@ -17,17 +17,18 @@ from typing import Any, NoReturn, TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import (
+from spark_tf_runner._base.slicing import row_count
+from spark_tf_runner._data import cutting, row_independence
+from spark_tf_runner._data.conversion.row_mapping import Tensors
+from spark_tf_runner._data.passes import Passes
+from spark_tf_runner._input.pipelines import restaging
+from spark_tf_runner._input.rows import (
     DIVISION_ATTRIBUTE,
     Division,
     building_for_one_worker,
     draw_seed,
     shard_reads,
 )
-from spark_tf_runner._base.slicing import row_count
-from spark_tf_runner._data import cutting, row_independence
-from spark_tf_runner._data.conversion.row_mapping import Tensors
-from spark_tf_runner._data.passes import Passes
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
@@ -190,9 +191,8 @@ class ShardDataset(Dataset):  # type: ignore[misc]
         chain = before.then(None, cutting.mapper(whole, before.sources[0], before.is_batched))
         chain = replace(chain, has_drawn=chain.has_drawn or row_independence.draws(whole))
         if self._division.is_local and (example := row_independence.mapped(whole, before.example)):
-            on_own = functools.partial(row_independence.same_map, whole)
-            calls = getattr(whole, "_num_parallel_calls", None)
-            on_pairs = cutting.on_first(row_independence.function_of(whole), calls)
+            on_own = functools.partial(restaging.same_map, whole)
+            on_pairs = cutting.on_first(whole)
             chain = replace(chain, example=example)
             return self._on_parts(whole, on_own, chain, first=True, on_pairs=on_pairs)
         return cut_from(whole, chain)

@@ -13,13 +13,13 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from spark_tf_runner._base.slicing import row_count, rows_where
-from spark_tf_runner._data import row_independence
 from spark_tf_runner._data.conversion.row_mapping import Tensors
 from spark_tf_runner._data.passes import Passes
+from spark_tf_runner._input.pipelines import restaging
+from spark_tf_runner._input.pipelines.restaging import as_written
 
 Dataset: TypeAlias = tf.data.Dataset
 _Stage: TypeAlias = Callable[[Dataset], Dataset]
-_as_written = tf.autograph.experimental.do_not_convert
 
 
 def without_auto_sharding(dataset: Dataset) -> Dataset:
@@ -55,23 +55,22 @@ def by_position(whole: Dataset, rank: int, ranks: int, *, is_batched: bool) -> D
         return _kept(batch, _in_turn(row_count(batch), ranks) == rank)
 
     if is_batched and any(each.rank != 0 for each in _shapes(whole)):
-        return whole.map(_as_written(part))
+        return whole.map(as_written(part))
     return whole.shard(ranks, rank)
 
 
 def by_tags(pairs: Dataset, rank: int, *, is_batched: bool) -> Dataset:
     if is_batched:
-        return pairs.map(_as_written(lambda batch, tags: _kept(batch, tags == rank)))
-    mine = pairs.filter(_as_written(lambda row, tag: tag == rank))
-    return mine.map(_as_written(lambda row, tag: row))
+        return pairs.map(as_written(lambda batch, tags: _kept(batch, tags == rank)))
+    mine = pairs.filter(as_written(lambda row, tag: tag == rank))
+    return mine.map(as_written(lambda row, tag: row))
 
 
 def mapper(stage: Dataset, source: Passes, is_batched: bool) -> _Stage | None:
     """Return the same map for tagged elements. If it changes a batch's size, the tags are new."""
-    call = row_independence.function_of(stage)
 
     def on_pair(element: Tensors, tags: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
-        result = call(element)
+        result = restaging.mapped(stage, element)
         if not is_batched:
             return result, tags
         count = row_count(result)
@@ -80,22 +79,18 @@ def mapper(stage: Dataset, source: Passes, is_batched: bool) -> _Stage | None:
 
     if is_batched and all(each.rank == 0 for each in _shapes(stage)):
         return None
-    return lambda pairs: pairs.map(
-        _as_written(on_pair), getattr(stage, "_num_parallel_calls", None)
+    return lambda pairs: restaging.map_like(stage, pairs, on_pair)
+
+
+def on_first(stage: Dataset) -> _Stage:
+    """Return the same map for the first of each pair. It leaves the second as it is."""
+    return lambda pairs: restaging.map_like(
+        stage, pairs, lambda first, second: (restaging.mapped(stage, first), second)
     )
 
 
-def on_first(function: Callable[[Tensors], Tensors], parallel_calls: object = None) -> _Stage:
-    """Return a map of the first of each pair, which leaves the second as it is."""
-    on_pair = _as_written(lambda first, second: (function(first), second))
-    return lambda pairs: pairs.map(on_pair, parallel_calls)
-
-
 def filterer(stage: Dataset) -> _Stage:
-    def keeps(element: Tensors, tags: tf.Tensor) -> tf.Tensor:
-        return stage._predicate.function(*row_independence.as_arguments(stage, element))[0]
-
-    return lambda pairs: pairs.filter(_as_written(keeps))
+    return lambda pairs: pairs.filter(as_written(lambda row, tags: restaging.keeps(stage, row)))
 
 
 def padder(

@@ -10,18 +10,19 @@ import numpy as np
 import tensorflow as tf
 
 from spark_tf_runner import context
-from spark_tf_runner._base.rows import ROWS_ATTRIBUTE, Division, Positions, Rows, shard_reads
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._base.slicing import rows_of
 from spark_tf_runner._data import chaining, cutting
 from spark_tf_runner._data.conversion import features, finishing, tensors
 from spark_tf_runner._data.conversion.features import Options
 from spark_tf_runner._data.conversion.finishing import Finisher
 from spark_tf_runner._data.conversion.row_mapping import Tensors
-from spark_tf_runner._data.conversion.values import Array, Values
+from spark_tf_runner._data.conversion.values import Values
 from spark_tf_runner._data.fit_arguments import SPLIT_ATTRIBUTE
 from spark_tf_runner._data.held_rows import HeldRows, Reading
 from spark_tf_runner._data.layout import Head, Layout
 from spark_tf_runner._data.passes import Passes
+from spark_tf_runner._input.rows import ROWS_ATTRIBUTE, Division, Positions, Rows, shard_reads
 from spark_tf_runner.errors import ConfigError
 
 # A rank that holds this many rows of a shuffled batch on average holds none once in 10**13 times.

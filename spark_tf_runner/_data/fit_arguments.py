@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE
+from spark_tf_runner._input.rows import DIVISION_ATTRIBUTE
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._patches.entries import KERAS_PACKAGES
 from spark_tf_runner.errors import ConfigError
@@ -18,12 +18,11 @@ if TYPE_CHECKING:
 SPLIT_ATTRIBUTE = "_spark_tf_runner_split"
 
 
-def _is_chained_on_a_shard(dataset: object) -> bool:
-    parents = getattr(dataset, "_inputs", list)
+def _is_chained_on_a_shard(dataset: tf.data.Dataset) -> bool:
+    from spark_tf_runner._input.pipelines.dataset_sources import stages_of
+
     marks = (SPLIT_ATTRIBUTE, DIVISION_ATTRIBUTE)
-    return any(hasattr(dataset, each) for each in marks) or (
-        callable(parents) and any(map(_is_chained_on_a_shard, parents()))
-    )
+    return any(hasattr(stage, mark) for stage in stages_of(dataset) for mark in marks)
 
 
 def _split(
@@ -32,7 +31,7 @@ def _split(
     x = arrays[0] if isinstance(arrays, tuple) else None
     if split := getattr(x, SPLIT_ATTRIBUTE, None):
         return tuple((each, *arrays[1:]) for each in split(validation_split))
-    if hasattr(x, "element_spec") and _is_chained_on_a_shard(x):
+    if hasattr(x, "_inputs") and _is_chained_on_a_shard(x):
         raise ConfigError(
             "validation_split works on the dataset from to_tf, but not after more stages. Divide "
             "the rows first, with `train, held_out = rows.split(0.8)`, and pass validation_data."

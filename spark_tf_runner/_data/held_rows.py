@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from spark_tf_runner._base.rows import Order
 from spark_tf_runner._data import stores
 from spark_tf_runner._data.conversion import columns, values
 from spark_tf_runner._data.conversion.column_stats import ColumnStats
@@ -21,6 +20,7 @@ from spark_tf_runner._data.conversion.features import TensorColumns
 from spark_tf_runner._data.conversion.tensors import Converter
 from spark_tf_runner._data.conversion.values import Integers, Values
 from spark_tf_runner._data.layout import POSITION, RANK, Layout
+from spark_tf_runner._input.rows import Order
 from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner.context import get_context

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._data import fit_arguments, held_tables
 from spark_tf_runner._data.conversion.column_stats import ColumnStats
 from spark_tf_runner._data.held_rows import HeldRows
 from spark_tf_runner._data.shard import Shard
 from spark_tf_runner._data.transfer import spool
+from spark_tf_runner._input.rows import shard_reads
 from spark_tf_runner._patches import Patches
 from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol.row_summary import RowSummary

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from spark_tf_runner._base.rows import batch_shares, shard_reads
 from spark_tf_runner._base.slots import spread
 from spark_tf_runner._data import shuffling
 from spark_tf_runner._data.conversion import values
 from spark_tf_runner._data.conversion.values import Integers, Values
 from spark_tf_runner._data.held_rows import HeldRows, Reading
 from spark_tf_runner._data.layout import RANK, regrouped
+from spark_tf_runner._input.rows import batch_shares, shard_reads
 
 _FETCHED_BYTES, _FETCHED_BATCHES = 8 << 20, 64  # The most that is asked of the ranks at once.
 _EXAMPLE_ROWS = 32

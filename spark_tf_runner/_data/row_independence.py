@@ -11,60 +11,23 @@ import tensorflow as tf
 
 from spark_tf_runner._base.slicing import row_count, rows_of
 from spark_tf_runner._data.conversion.row_mapping import Tensors
+from spark_tf_runner._input.pipelines import map_functions, restaging
 from spark_tf_runner._patches import registry
 
-# TensorFlow calls these stateful, but trying them changes nothing. Inner functions are read too.
-_HARMLESS = {
-    *("Assert", "Case", "If", "LookupTableFindV2", "LookupTableSizeV2", "ReadFile"),
-    *("ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "While"),
-}
 _REDUCTIONS = ("Cumsum", "Max", "Mean", "Min", "Prod", "Sum")
 _LEAST_ROWS = 4
 
 
 def _stateful_ops(stage: tf.data.Dataset) -> set[str]:
-    found = set()
-    for function in stage._functions():
-        graph = function.function.graph
-        described = graph.as_graph_def()
-        called = {each.signature.name for each in described.library.function}
-        nodes = itertools.chain(described.node, *(x.node_def for x in described.library.function))
-        kinds = {node.op for node in nodes} - called - _HARMLESS
-        found |= {each for each in kinds if graph.op_def_for_type(each).is_stateful}
-    return found
+    """Those that a trial could disturb. Reading a variable or a table's size changes nothing."""
+    found = (map_functions.stateful_ops(each.function) for each in stage._functions())
+    return set().union(*found) - map_functions.VARIABLE_READS - {"LookupTableSizeV2"}
 
 
 def draws(stage: tf.data.Dataset) -> bool:
     """Return whether the stage's own functions draw random numbers without a seed."""
     is_seeded = registry.GLOBAL_SEED.get()() is not None
     return not is_seeded and any(re.search("Random|Shuffle", x) for x in _stateful_ops(stage))
-
-
-def as_arguments(stage: tf.data.Dataset, element: Tensors) -> list[tf.Tensor]:
-    """Return an element of a stage's input as the stage's traced function takes it."""
-    specs = tf.nest.flatten(stage._input_dataset.element_spec)
-    pairs = zip(specs, tf.nest.flatten(element), strict=True)
-    return [each for spec, leaf in pairs for each in spec._to_tensor_list(leaf)]
-
-
-def function_of(stage: tf.data.Dataset) -> Callable[[Tensors], Tensors]:
-    """Return the function of a map stage, which is not traced again."""
-
-    def call(element: Tensors) -> Tensors:
-        results = iter(stage._map_func.function(*as_arguments(stage, element)))
-        return tf.nest.map_structure(
-            lambda spec: spec._from_compatible_tensor_list(
-                [next(results) for _ in spec._flat_tensor_specs]
-            ),
-            stage.element_spec,
-        )
-
-    return call
-
-
-def same_map(stage: tf.data.Dataset, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    call, parallel = function_of(stage), getattr(stage, "_num_parallel_calls", None)
-    return dataset.map(tf.autograph.experimental.do_not_convert(lambda *x: call(x)), parallel)
 
 
 def _relates_rows(op: tf.Operation) -> bool:
@@ -136,7 +99,7 @@ def mapped(stage: tf.data.Dataset, example: Callable[[], Tensors]) -> Callable[[
         output_signature=stage._input_dataset.element_spec,
     )
     try:
-        whole, *results = same_map(stage, parts)
+        whole, *results = restaging.same_map(stage, parts)
     except tf.errors.OpError:
         return None
     pairs = zip(results, spans[1:], strict=True)

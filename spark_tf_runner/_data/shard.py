@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from spark_tf_runner._base.options import whole_number
-from spark_tf_runner._base.rows import draw_seed, shard_reads
+from spark_tf_runner._input.rows import draw_seed, shard_reads
 from spark_tf_runner.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.batching.batches import BatchData
-from spark_tf_runner._keras.feeding.feeds import Batch, Reader
+from spark_tf_runner._input.batching.batches import BatchData
+from spark_tf_runner._input.feeding.feeds import Batch, Reader
 from spark_tf_runner._keras.keras_types import Logs, Model, Optimizer, Variable
 from spark_tf_runner._patches import Patches
 from spark_tf_runner._strategy import scopes
@@ -40,12 +40,6 @@ class Input:
 
     def without_rows(self) -> Input:
         return replace(self, x=None, y=None, sample_weight=None)
-
-
-def static_rows(dataset: tf.data.Dataset) -> int | None:
-    """Return the number of rows in each batch, if the dataset's shapes give it."""
-    shape = getattr(tf.nest.flatten(dataset.element_spec)[0], "shape", None)
-    return shape[0] if shape is not None and shape.rank else None
 
 
 class KerasAdapter(abc.ABC):

@@ -5,19 +5,16 @@ Code that serves only one of the two names that Keras's own classes instead.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+
+from spark_tf_runner._base.array_types import Array
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-_Leaf = TypeVar("_Leaf")
-# What `tf.nest` walks: a value, or tuples, lists and dicts of values to any depth.
-Nested: TypeAlias = "_Leaf | Sequence[Nested[_Leaf]] | Mapping[str, Nested[_Leaf]]"
-Array: TypeAlias = NDArray[np.generic]
 # Keras's word in the names of its hooks and functions, as in `on_train_begin` and `test_function`.
 Phase: TypeAlias = Literal["train", "test"]
 # Values by name, as callbacks get them. Ours are floats and arrays, but a callback may add any.
@@ -44,7 +41,6 @@ class Layer(Protocol):
     variables: list[Variable]
     trainable_weights: list[Variable]
     trainable_variables: list[Variable]
-    non_trainable_weights: list[Variable]
 
     def _flatten_layers(self, include_self: bool = True) -> Iterable[Layer]: ...
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._keras import variables
 from spark_tf_runner._keras.adapter import KerasAdapter
-from spark_tf_runner._keras.keras_types import Array, Model, Variable
+from spark_tf_runner._keras.keras_types import Model, Variable
 from spark_tf_runner._peers.group import PeerGroup
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._keras.keras_types import Array, Variable
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._keras.keras_types import Variable
 from spark_tf_runner._peers.group import PeerGroup
 
 # An attribute of a table of Keras 3 that is spread over servers. It lists the shards as variables.

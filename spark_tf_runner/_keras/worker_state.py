@@ -15,10 +15,10 @@ from spark_tf_runner._base.saving import Saving
 from spark_tf_runner._collectives.background import BackgroundSums
 from spark_tf_runner._collectives.mesh import Mesh
 from spark_tf_runner._collectives.relay import Relay
+from spark_tf_runner._input.seeds import Seeds
 from spark_tf_runner._keras.findings import Findings
 from spark_tf_runner._keras.gpu_grant import GpuGrant
 from spark_tf_runner._keras.keras_types import Model
-from spark_tf_runner._keras.seeds import Seeds
 from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events
 from spark_tf_runner._storage.run_storage import RunStorage

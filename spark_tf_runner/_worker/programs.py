@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._data.shard import Shard
+from spark_tf_runner._input.rows import shard_reads
 from spark_tf_runner._keras.cluster_servers import servers
 from spark_tf_runner._keras.files import downloads
 from spark_tf_runner._keras.hooks import backends, install, lambdas

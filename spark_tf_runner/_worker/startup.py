@@ -10,12 +10,12 @@ from spark_tf_runner import context
 from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._base.activity import Activity
 from spark_tf_runner._base.replica_count import ReplicaCount
-from spark_tf_runner._base.rows import shard_reads
 from spark_tf_runner._base.saving import Saving
+from spark_tf_runner._input.rows import shard_reads
+from spark_tf_runner._input.seeds import Seeds
 from spark_tf_runner._keras.checkpoint.own_loops import OwnLoops
 from spark_tf_runner._keras.gpu_grant import GpuGrant
 from spark_tf_runner._keras.hooks import install, strategies
-from spark_tf_runner._keras.seeds import Seeds
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._peers.group import PeerGroup

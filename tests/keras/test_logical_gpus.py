@@ -82,7 +82,7 @@ def predicts_with_xla(model):
 
 def watch_placement():
     """For each step of a fit: its inputs' devices, and how many batches had been sent by then."""
-    from spark_tf_runner._keras.batching import placement
+    from spark_tf_runner._input.batching import placement
     from spark_tf_runner._keras.step import arrivals
 
     model, steps, sent, arrived = dense(jit_compile=False), [], [], threading.Condition()

@@ -187,7 +187,7 @@ def test_state_of_each_format_resumes(tmp_path, number, left_out):
 
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_dataset_is_not_read_again_for_its_finished_epochs(shuffles):
-    from spark_tf_runner._keras.pipelines import replay
+    from spark_tf_runner._input.pipelines import replay
 
     small_models.seed(1)
     (dataset,) = stream_of(X)()

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._data.conversion import columns
 from spark_tf_runner._data.conversion.columns import Column
-from spark_tf_runner._data.conversion.values import Array
 from spark_tf_runner.errors import ConfigError
 
 # Three rows, with a number for each place of a vector or just one: the least finite value, the

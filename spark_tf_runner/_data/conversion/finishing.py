@@ -10,15 +10,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import gist_of
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._base.model_errors import gist_of
 from spark_tf_runner._data.conversion import row_mapping
 from spark_tf_runner._data.conversion.features import Options
 from spark_tf_runner._data.conversion.row_mapping import RowMapper, Tensor, Tensors
 from spark_tf_runner._data.conversion.tensors import Converter
-from spark_tf_runner._data.conversion.values import Array, Values, size_in_bytes, sliced
+from spark_tf_runner._data.conversion.values import Values, size_in_bytes, sliced
+from spark_tf_runner._input.batching import batches
 from spark_tf_runner.errors import ConfigError
 
 # One converter for each tensor, nested as the model's input is.
@@ -55,12 +56,6 @@ def _padded(leaf: Tensor, pad: int) -> Tensor:
     if not pad or not isinstance(leaf, tf.RaggedTensor):
         return leaf
     return leaf.to_tensor(shape=[None, None if pad is True else pad, *leaf.shape[2:]])
-
-
-def _on_host(leaf: Tensor) -> Tensor | Array:
-    if not isinstance(leaf, tf.Tensor):
-        return leaf
-    return np.asarray(leaf._numpy(), object if leaf.dtype == tf.string else None)
 
 
 class Finisher:
@@ -148,10 +143,8 @@ class Finisher:
             parts = tf.nest.pack_sequence_as(self._parts, arrays)
             return parts if len(parts) > 1 else parts[0]
         try:
-            return tf.nest.map_structure(_on_host, self._run(arrays))
-        except tf.errors.OpError as error:
-            if row_mapping.UNEVEN in error.message:
-                raise ConfigError(row_mapping.UNEVEN) from None
+            return batches.on_host(self._run(arrays))
+        except tf.errors.OpError:
             self.explain_latest()
             raise
 
@@ -160,24 +153,30 @@ class Finisher:
             given = [tf.constant(x, spec.dtype) for x, spec in zip(arrays, self.specs, strict=True)]
             return self._function(*given)
 
-    def _error_on(self, values: Sequence[Values]) -> tf.errors.OpError | None:
+    def _fails_on(self, values: Sequence[Values]) -> bool:
         arrays = self._components(values)
         try:
             if len(arrays[0]):
                 self._run(arrays)
+        except tf.errors.OpError:
+            return True
+        return False
+
+    def _shapes_of(self, row: Sequence[Values]) -> tuple[tf.TensorShape, ...]:
+        """Those of the finished row. If `map_row` fails on it, this raises an error that names it."""
+        try:
+            return tuple(each.shape for each in tf.nest.flatten(self._run(self._components(row))))
         except tf.errors.OpError as error:
-            return error
-        return None
+            names = [name for x in tf.nest.flatten(self._parts[0]) for name in x.names]
+            raise ConfigError(
+                f"map_row failed on {', '.join(map(repr, names))} in {self.describe_row(row)}: "
+                f"{gist_of(error)}\nCorrect that row, or filter it out in Spark."
+            ) from None
 
     def explain_latest(self) -> None:
-        """Raise an error that names the row, if `map_row` fails on one of the latest batches."""
-        for batch in filter(self._error_on, list(self._latest or ())):
-            for at in range(len(self._components(batch)[0])):
-                row = [sliced(each, at, at + 1) for each in batch]
-                if (error := self._error_on(row)) is not None:
-                    names = [name for x in tf.nest.flatten(self._parts[0]) for name in x.names]
-                    raise ConfigError(
-                        f"map_row failed on {', '.join(map(repr, names))} in "
-                        f"{self.describe_row(row)}: {gist_of(error)}\nCorrect that row, or filter "
-                        "it out in Spark."
-                    ) from None
+        """Raise an error that names the cause, if `map_row` fails on one of the latest batches."""
+        for batch in filter(self._fails_on, list(self._latest or ())):
+            places = range(len(self._components(batch)[0]))
+            rows = ([sliced(each, at, at + 1) for each in batch] for at in places)
+            if len(set(map(self._shapes_of, rows))) > 1:
+                raise ConfigError(row_mapping.UNEVEN) from None

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._data.conversion import columns
-from spark_tf_runner._data.conversion.values import Array
 from spark_tf_runner.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._data.conversion import columns, exactness, features, nulls, values
 from spark_tf_runner._data.conversion.column_stats import ColumnStats
 from spark_tf_runner._data.conversion.columns import ITEMS, Column, path_text
-from spark_tf_runner._data.conversion.values import Array, Integers, Ragged, Shape, Values
+from spark_tf_runner._data.conversion.values import Integers, Ragged, Shape, Values
 from spark_tf_runner.errors import ConfigError
 
 _WIDE = 1024  # Sparse vectors wider than this are made dense only a batch at a time.

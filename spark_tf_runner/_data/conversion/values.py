@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[np.generic]
+from spark_tf_runner._base.array_types import Array
+
 Integers: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = "Array | Ragged"
 # The shape of one row. None marks an axis whose length differs from row to row.

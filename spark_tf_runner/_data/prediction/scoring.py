@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from spark_tf_runner._base import gpu_facts
-from spark_tf_runner._base.rows import REFUSALS, gist_of, unpadded_input
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._base.model_errors import REFUSALS, gist_of, unpadded_input
 from spark_tf_runner._data.conversion import columns, features, tensors, values
 from spark_tf_runner._data.conversion.column_stats import ColumnStats
 from spark_tf_runner._data.conversion.columns import ITEMS
-from spark_tf_runner._data.conversion.values import Array
 from spark_tf_runner._data.prediction import scoring_process
 from spark_tf_runner._data.prediction.scoring_gpus import GpuSource
 from spark_tf_runner._patches import environment
@@ -205,16 +205,15 @@ class Predictor:
             except (*REFUSALS, tf.errors.InvalidArgumentError) as error:
                 has_lists = any(ITEMS in part.path for x in self._tensors for part in x.parts)
                 is_ragged = any(isinstance(each, tf.RaggedTensor) for each in tf.nest.flatten(x))
-                cause = gist_of(error)
                 if is_ragged:
                     raise unpadded_input(error) from None
                 if misfit := self.misfit(converters):
                     pad = " If its lists differ in length, pass pad=." * has_lists
                     raise ConfigError(misfit + pad) from None
-                if has_lists and "shape" in cause and not self._description.pad:
+                if has_lists and not self._description.pad:
                     raise ConfigError(
-                        f"The model does not take the features' shapes. If their lists differ in "
-                        f"length, pass pad= with the length that it was built for.\n{cause}"
+                        "The model does not take these features. If their lists differ in length, "
+                        f"pass pad= with the length that it was built for.\n{gist_of(error)}"
                     ) from None
                 raise
             yield from (named_outputs(each, names) for each in outputs)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from spark_tf_runner._base.per_thread import PerThread
-from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE, Division, shard_reads
+from spark_tf_runner._input.rows import DIVISION_ATTRIBUTE, Division, shard_reads
 from spark_tf_runner._keras.adapting import sources, statistics
 from spark_tf_runner._keras.adapting.sources import Merge
 from spark_tf_runner._keras.worker_state import WorkerState

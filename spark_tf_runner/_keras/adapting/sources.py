@@ -9,11 +9,11 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import DIVISION_ATTRIBUTE, Division, shard_reads
 from spark_tf_runner._base.slicing import row_count
-from spark_tf_runner._keras.batching import batches
-from spark_tf_runner._keras.input import dataset_checks, rule
-from spark_tf_runner._keras.input.rule import Relation
+from spark_tf_runner._input.batching import batches
+from spark_tf_runner._input.counting import dataset_checks, rule
+from spark_tf_runner._input.counting.rule import Relation
+from spark_tf_runner._input.rows import DIVISION_ATTRIBUTE, Division, shard_reads
 from spark_tf_runner._peers.group import PeerGroup
 
 WHAT = "adapt"

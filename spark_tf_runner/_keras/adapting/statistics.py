@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._input.batching import batches, hashing
+from spark_tf_runner._input.counting.rule import Rule
 from spark_tf_runner._keras.adapting.sources import WHAT, Merge
-from spark_tf_runner._keras.batching import batches, hashing
-from spark_tf_runner._keras.input.rule import Rule
-from spark_tf_runner._keras.keras_types import Array
 from spark_tf_runner._peers.group import PeerGroup
 
 _Statistics = TypeVar("_Statistics")

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Nested
 from spark_tf_runner._keras.adapter import KerasAdapter
-from spark_tf_runner._keras.keras_types import Callback, CallbackList, Model, Nested, Phase
+from spark_tf_runner._keras.keras_types import Callback, CallbackList, Model, Phase
 from spark_tf_runner._peers.group import PeerGroup
 
 _BATCH_HOOKS: dict[Phase, tuple[str, ...]] = {

@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from spark_tf_runner._base.array_types import Nested
+from spark_tf_runner._input.feeding.feeds import Batch, Feed
+from spark_tf_runner._input.pipelines import origins
 from spark_tf_runner._keras import model_state
 from spark_tf_runner._keras.adapter import Input, KerasAdapter
 from spark_tf_runner._keras.calls.batch_hooks import STOP_FLAG, BatchEnd
 from spark_tf_runner._keras.calls.callbacks import AgreedCallbacks
 from spark_tf_runner._keras.calls.progress import ProgressReporter
-from spark_tf_runner._keras.feeding.feeds import Batch, Feed
 from spark_tf_runner._keras.input import selection
-from spark_tf_runner._keras.keras_types import Callback, CallbackList, Logs, Model, Nested, Phase
-from spark_tf_runner._keras.pipelines import origins
+from spark_tf_runner._keras.keras_types import Callback, CallbackList, Logs, Model, Phase
 from spark_tf_runner._keras.step import step_logs
 from spark_tf_runner._keras.step.runner import StepRunner
 from spark_tf_runner._keras.step.tracing import ModelStep

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from spark_tf_runner._input.batching import hashing
 from spark_tf_runner._keras.adapter import KerasAdapter
-from spark_tf_runner._keras.batching import hashing
 from spark_tf_runner._keras.checkpoint.identity import (
     callback_kinds,
     facts,

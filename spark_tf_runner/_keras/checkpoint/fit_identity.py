@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from spark_tf_runner._input.batching.batch_log import BatchLog
+from spark_tf_runner._input.feeding.feeds import Batch, Feed, RowsFeed
 from spark_tf_runner._keras.adapter import Input
-from spark_tf_runner._keras.batching.batch_log import BatchLog
 from spark_tf_runner._keras.calls.model_call import ModelCall
 from spark_tf_runner._keras.checkpoint.comparison import Comparison
 from spark_tf_runner._keras.checkpoint.formats import FitState
@@ -24,7 +25,6 @@ from spark_tf_runner._keras.checkpoint.identity import (
 from spark_tf_runner._keras.checkpoint.identity.callback_kinds import Known
 from spark_tf_runner._keras.checkpoint.identity.facts import Fact
 from spark_tf_runner._keras.checkpoint.identity.model_facts import StepFacts
-from spark_tf_runner._keras.feeding.feeds import Batch, Feed, RowsFeed
 from spark_tf_runner._keras.step.runner import is_eager
 from spark_tf_runner._patches import registry
 from spark_tf_runner._storage import snapshot

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._keras import model_state, variables
 from spark_tf_runner._keras.calls.model_call import ModelCall
 from spark_tf_runner._keras.checkpoint import variable_state
@@ -16,7 +17,7 @@ from spark_tf_runner._keras.checkpoint.identity import model_facts, references
 from spark_tf_runner._keras.checkpoint.identity.callback_kinds import Known
 from spark_tf_runner._keras.checkpoint.identity.facts import Fact
 from spark_tf_runner._keras.checkpoint.identity.references import Place
-from spark_tf_runner._keras.keras_types import Array, Variable
+from spark_tf_runner._keras.keras_types import Variable
 
 _DRAWS = "draws of "  # How the names of the counters of the step's stateful random ops start.
 _GENERATOR = "global_seed_generator"

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, TypedDict, cast
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._keras.checkpoint.identity.row_sums import Data
 from spark_tf_runner._keras.checkpoint.python_state import Values
-from spark_tf_runner._keras.keras_types import Array
 from spark_tf_runner._storage import snapshot
 
 # For each stream, by its argument's name: how many batches were read, and their `BatchLog`'s sum.

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import ROWS_ATTRIBUTE
+from spark_tf_runner._input.pipelines import origins, replay
+from spark_tf_runner._input.rows import ROWS_ATTRIBUTE
 from spark_tf_runner._keras.checkpoint import kept_things, pace, variable_state
 from spark_tf_runner._keras.checkpoint.callback_state import fill
 from spark_tf_runner._keras.checkpoint.comparison import Comparison, StartsOver
@@ -26,7 +27,6 @@ from spark_tf_runner._keras.checkpoint.identity import (
 from spark_tf_runner._keras.checkpoint.python_state import PythonState, Values
 from spark_tf_runner._keras.checkpoint.state_file import StateFile
 from spark_tf_runner._keras.keras_types import Variable
-from spark_tf_runner._keras.pipelines import origins, replay
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._protocol import events

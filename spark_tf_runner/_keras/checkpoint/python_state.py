@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from spark_tf_runner._base.rows import shard_reads
+from spark_tf_runner._input.rows import shard_reads
+from spark_tf_runner._input.seeds import Holder, holder_of
 from spark_tf_runner._keras.checkpoint.identity import references
-from spark_tf_runner._keras.seeds import Holder, holder_of
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import registry
 from spark_tf_runner._storage import snapshot
@@ -63,7 +63,7 @@ class PythonState:
                     self._holders[f"{name}.{key}"] = _of_counter(owner, key)
 
     def read(self) -> Values:
-        return {name: holder.get() for name, holder in self._holders.items()}
+        return {name: holder.state() for name, holder in self._holders.items()}
 
     def take_up(self, before: Values, end: Values, now: Values) -> str:
         """Prepare for the saved values of a call that began with `before`, and now with `now`.
@@ -83,7 +83,7 @@ class PythonState:
         """What has changed since then belongs to an input that is being read, and is left alone."""
         for name, holder in self._holders.items():
             before = unless_changed_since
-            if before is not None and pickle.dumps(before[name]) != pickle.dumps(holder.get()):
+            if before is not None and pickle.dumps(before[name]) != pickle.dumps(holder.state()):
                 continue
             if name in values and name not in self._left_alone:
-                holder.set(values[name])
+                holder.restore(values[name])

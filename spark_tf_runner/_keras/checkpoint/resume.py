@@ -8,8 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from spark_tf_runner._input.batching import batch_log
+from spark_tf_runner._input.feeding.feeds import Batch, Feed, RowsFeed
 from spark_tf_runner._keras.adapter import Input
-from spark_tf_runner._keras.batching import batch_log
 from spark_tf_runner._keras.calls.model_call import ModelCall
 from spark_tf_runner._keras.checkpoint import formats, pace, variable_state
 from spark_tf_runner._keras.checkpoint.callback_state import (
@@ -24,7 +25,6 @@ from spark_tf_runner._keras.checkpoint.formats import FitState, Marks, RankState
 from spark_tf_runner._keras.checkpoint.identity import callback_kinds, references
 from spark_tf_runner._keras.checkpoint.python_state import PythonState
 from spark_tf_runner._keras.checkpoint.state_file import StateFile
-from spark_tf_runner._keras.feeding.feeds import Batch, Feed, RowsFeed
 from spark_tf_runner._keras.keras_types import Callback, Logs
 from spark_tf_runner._keras.step.runner import is_eager
 from spark_tf_runner._protocol import events

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.keras_types import Array, Variable
+from spark_tf_runner._keras.keras_types import Variable
 
 
 def read(named: Mapping[str, Variable]) -> dict[str, Array]:

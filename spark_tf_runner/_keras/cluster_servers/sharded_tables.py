@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.keras_types import Array
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._keras.variables import SHARDS
 from spark_tf_runner._patches import Patches, availability, features, registry
 from spark_tf_runner.errors import ConfigError

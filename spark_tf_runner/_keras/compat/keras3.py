@@ -17,19 +17,14 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.trainers.trainer import model_supports_jit
 
+from spark_tf_runner._input.batching import batch_specs, batches
+from spark_tf_runner._input.batching.batches import BatchData
+from spark_tf_runner._input.pipelines.dataset_sources import static_rows
+from spark_tf_runner._input.pipelines.replay import Replay, needed_by
 from spark_tf_runner._keras import quiet_warnings
-from spark_tf_runner._keras.adapter import (
-    JIT_ATTRIBUTE,
-    Data,
-    Input,
-    KerasAdapter,
-    static_rows,
-)
-from spark_tf_runner._keras.batching import batch_specs, batches
-from spark_tf_runner._keras.batching.batches import BatchData
+from spark_tf_runner._keras.adapter import JIT_ATTRIBUTE, Data, Input, KerasAdapter
 from spark_tf_runner._keras.compat import keras3_hooks
 from spark_tf_runner._keras.keras_types import Logs, Variable
-from spark_tf_runner._keras.pipelines.replay import Replay, needed_by
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._patches.entries import installed_version
 

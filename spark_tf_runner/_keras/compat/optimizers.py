@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import shard_reads
+from spark_tf_runner._input.rows import shard_reads
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._strategy import scopes, shared_variables
 

@@ -14,19 +14,13 @@ import tf_keras as keras
 from tf_keras.src.engine import data_adapter, training
 from tf_keras.src.mixed_precision import loss_scale_optimizer
 
-from spark_tf_runner._keras.adapter import (
-    Arguments,
-    Data,
-    Input,
-    KerasAdapter,
-    Result,
-    static_rows,
-)
-from spark_tf_runner._keras.batching import batch_specs, batches
-from spark_tf_runner._keras.batching.batches import BatchData, Leaf
+from spark_tf_runner._input.batching import batch_specs, batches
+from spark_tf_runner._input.batching.batches import BatchData, Leaf
+from spark_tf_runner._input.pipelines.dataset_sources import static_rows
+from spark_tf_runner._input.pipelines.replay import Replay, needed_by
+from spark_tf_runner._keras.adapter import Arguments, Data, Input, KerasAdapter, Result
 from spark_tf_runner._keras.compat import tf_keras_hooks
 from spark_tf_runner._keras.keras_types import Logs, Variable
-from spark_tf_runner._keras.pipelines.replay import Replay, needed_by
 from spark_tf_runner._strategy import extended, scopes
 
 _OPTIMIZERS = (

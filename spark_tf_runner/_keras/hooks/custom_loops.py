@@ -10,8 +10,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from spark_tf_runner._base import gpu_facts
-from spark_tf_runner._keras.batching import batches
-from spark_tf_runner._keras.pipelines import origins
+from spark_tf_runner._input.batching import batches
+from spark_tf_runner._input.pipelines import origins
+from spark_tf_runner._input.pipelines.map_functions import op_types
 from spark_tf_runner._keras.step import executor
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
@@ -72,7 +73,7 @@ def _run_traced(
     if (executing := vars(traced).get(_EXECUTOR)) is None:
         graph = traced.graph
         sums = any(op.type == "PyFunc" and "Exchange" in op.name for op in graph.get_operations())
-        executing = executor.choose(executor.ops_of(graph)) if sums else contextlib.nullcontext
+        executing = executor.choose(op_types(traced)) if sums else contextlib.nullcontext
         vars(traced)[_EXECUTOR] = executing
     with executing():
         return original(traced, *args, **kwargs)

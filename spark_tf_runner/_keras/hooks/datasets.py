@@ -7,17 +7,13 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from spark_tf_runner._base import slicing
-from spark_tf_runner._base.rows import (
+from spark_tf_runner._input.pipelines import loop_sharing
+from spark_tf_runner._input.pipelines.dataset_sources import stages_of
+from spark_tf_runner._input.pipelines.origins import SOURCE_ATTRIBUTE, comes_from_shard, division_of
+from spark_tf_runner._input.rows import (
     building_for_one_worker,
 )
-from spark_tf_runner._keras.pipelines import loop_sharing
-from spark_tf_runner._keras.pipelines.origins import (
-    SOURCE_ATTRIBUTE,
-    ancestry,
-    comes_from_shard,
-    division_of,
-)
-from spark_tf_runner._keras.seeds import FROM_THE_RUN
+from spark_tf_runner._input.seeds import FROM_THE_RUN
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes
 from spark_tf_runner.context import get_context
@@ -51,7 +47,7 @@ def _shuffled_apart(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
     Each pass that is begun moves a shuffle on to another order.
     """
-    stages = list(ancestry(dataset)) if isinstance(dataset, tf.data.Dataset) else []
+    stages = list(stages_of(dataset)) if isinstance(dataset, tf.data.Dataset) else []
     if not any(hasattr(each, "_num_shards") for each in stages):
         for stage in (each for each in stages if hasattr(each, FROM_THE_RUN)):
             for _ in range(get_context().rank):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from spark_tf_runner._base import gpu_facts
+from spark_tf_runner._base.array_types import Array, Nested
 from spark_tf_runner._keras.adapter import KerasAdapter
-from spark_tf_runner._keras.keras_types import Array, Model, Nested
+from spark_tf_runner._keras.keras_types import Model
 from spark_tf_runner._keras.step import xla
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes

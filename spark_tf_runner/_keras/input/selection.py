@@ -10,30 +10,25 @@ from typing import Any
 import tensorflow as tf
 
 from spark_tf_runner._base import slicing
-from spark_tf_runner._base.rows import (
+from spark_tf_runner._base.slots import spread
+from spark_tf_runner._input.batching import array_rows, batches
+from spark_tf_runner._input.batching.batches import BatchData
+from spark_tf_runner._input.counting import dataset_checks, rule, stream_checks
+from spark_tf_runner._input.counting.rule import Relation, Rule
+from spark_tf_runner._input.feeding import dataset_sharing, own_streams
+from spark_tf_runner._input.feeding.feeds import Feed, Reader, RowsFeed
+from spark_tf_runner._input.feeding.per_rank_feed import OwnPieces, PerRankFeed
+from spark_tf_runner._input.feeding.scattered_feed import ScatteredFeed, Sharing
+from spark_tf_runner._input.pipelines import dataset_sources, origins
+from spark_tf_runner._input.rows import (
     DIVISION_ATTRIBUTE,
     ROWS_ATTRIBUTE,
     Division,
     draw_seed,
 )
-from spark_tf_runner._base.slots import spread
 from spark_tf_runner._keras.adapter import Input, KerasAdapter
-from spark_tf_runner._keras.batching import array_rows, batches
-from spark_tf_runner._keras.batching.batches import BatchData
-from spark_tf_runner._keras.feeding import own_streams
-from spark_tf_runner._keras.feeding.feeds import Feed, Reader, RowsFeed
-from spark_tf_runner._keras.feeding.per_rank_feed import OwnPieces, PerRankFeed
-from spark_tf_runner._keras.feeding.scattered_feed import ScatteredFeed, Sharing
-from spark_tf_runner._keras.input import (
-    dataset_checks,
-    dataset_sharing,
-    indexed_sharing,
-    rule,
-    stream_checks,
-)
-from spark_tf_runner._keras.input.rule import Relation, Rule
+from spark_tf_runner._keras.input import indexed_sharing, kinds
 from spark_tf_runner._keras.keras_types import Model
-from spark_tf_runner._keras.pipelines import dataset_sources, origins
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import registry
 from spark_tf_runner._strategy.replica_set import ReplicaSet
@@ -41,17 +36,6 @@ from spark_tf_runner.errors import ConfigError
 
 _POLICY = tf.data.experimental.AutoShardPolicy
 
-# The kinds of input, as an error message names them.
-_ARRAYS = "arrays"
-_COMPOSITES = "sparse or ragged arrays"
-_DISTRIBUTED = "a distributed dataset"
-_SHARD = "a shard"
-_FROM_SHARD = "a dataset made from a shard"
-_FROM_WHOLE_SHARD = "a dataset that needs the whole batches of a shard"
-_DATASET = "a dataset"
-_INDEXED = "a PyDataset"
-_GENERATOR = "a generator"
-_OF_SHARDS = (_SHARD, _FROM_SHARD, _FROM_WHOLE_SHARD)
 
 # Warnings, in which `{what}` is the call's name.
 _LIMIT = (
@@ -94,7 +78,7 @@ def open_feed(
     asked, given = given.steps, replace(given, x=x, steps=steps_taken or given.steps)
     is_ignored = replicas.peers.rank and rule.declared_for(replicas.peers) is Relation.CHIEFS
     data = None if is_ignored or isinstance(x, tf.data.Dataset) else adapter.arrays(given, model)
-    own_kind = _ARRAYS if data is not None else _kind_of(given, adapter)
+    own_kind = kinds.ARRAYS if data is not None else kinds.of(given, adapter)
     its_rule, kind = rule.begin(replicas.peers, what, own_kind)
     chooser = _FeedChooser(replicas, worker, what, adapter, model, its_rule, asked)
     feed = chooser.open(given, kind, data)
@@ -119,36 +103,39 @@ class _FeedChooser:
     def open(self, given: Input, kind: str, data: BatchData) -> Feed:
         """`data` has the rows if they are arrays."""
         peers = self.replicas.peers
-        if self.rule.declared is Relation.CHIEFS and kind not in _OF_SHARDS:
+        if self.rule.declared is Relation.CHIEFS and kind not in kinds.OF_SHARDS:
             return self._from_the_chief(given, kind, data)
-        if kind == _ARRAYS:
+        if kind == kinds.ARRAYS:
             return self._from_arrays(data, given, self.rule.of_arrays(data))
-        if kind == _SHARD and len((rows := getattr(given.x, ROWS_ATTRIBUTE)).counts) == peers.size:
+        if (
+            kind == kinds.SHARD
+            and len((rows := getattr(given.x, ROWS_ATTRIBUTE)).counts) == peers.size
+        ):
             return RowsFeed(self.replicas, self.what, rows, given.steps)
-        if kind == _DISTRIBUTED:
+        if kind == kinds.DISTRIBUTED:
             return self._per_replica(given)
-        if kind == _FROM_WHOLE_SHARD:
+        if kind == kinds.FROM_WHOLE_SHARD:
             return self._from_whole_shard(given)
-        if kind in (_SHARD, _FROM_SHARD):
+        if kind in (kinds.SHARD, kinds.FROM_SHARD):
             if (division := origins.division_of(given.x)) is None:
                 return self._per_rank(given, 1, lambda: None)  # This rank has all the rows.
             return self._from_parts_of_shard(given, division)
-        if kind == _COMPOSITES:
+        if kind == kinds.COMPOSITES:
             return self._from_composites(given)
         if peers.size == 1:
             return self._scattered(given, "")
-        if kind == _DATASET:
+        if kind == kinds.DATASET:
             return self._from_dataset(given)
-        return self._from_indexed(given) if kind == _INDEXED else self._from_python(given)
+        return self._from_indexed(given) if kind == kinds.INDEXED else self._from_python(given)
 
     def _from_the_chief(self, given: Input, kind: str, data: BatchData) -> Feed:
-        if kind == _DISTRIBUTED:
+        if kind == kinds.DISTRIBUTED:
             raise ConfigError(f'Inside inputs("chief"), pass {self.what} a plain dataset.')
-        if kind == _ARRAYS:
+        if kind == kinds.ARRAYS:
             mine = given.without_rows(), self.steps_asked
             settings, steps = self.replicas.peers.broadcast(mine, self.what)
             return replace(self, steps_asked=steps)._from_arrays(data, settings, Relation.CHIEFS)
-        if kind == _COMPOSITES and self.replicas.peers.rank == 0:
+        if kind == kinds.COMPOSITES and self.replicas.peers.rank == 0:
             given = self._in_batches(given)
         return self._scattered(given, "only its input counts")
 
@@ -372,28 +359,5 @@ class _FeedChooser:
         return PerRankFeed(self.replicas, self.what, reader, pieces, given.steps)
 
 
-def _kind_of(given: Input, adapter: KerasAdapter) -> str:
-    """The kind of an input that is not arrays in memory."""
-    if isinstance(given.x, tf.distribute.DistributedDataset):
-        return _DISTRIBUTED
-    has_rows = getattr(given.x, ROWS_ATTRIBUTE, None) is not None
-    if has_rows and not given.class_weight and given.y is given.sample_weight is None:
-        return _SHARD
-    if isinstance(given.x, tf.data.Dataset):
-        if not getattr(origins.division_of(given.x), "is_local", True):
-            return _FROM_WHOLE_SHARD
-        if origins.comes_from_shard(given.x):
-            return _FROM_SHARD
-        return _DATASET
-    if any(map(_is_composite, tf.nest.flatten((given.x, given.y)))):
-        return _COMPOSITES
-    return _INDEXED if isinstance(given.x, adapter.keras.utils.Sequence) else _GENERATOR
-
-
 def _policy(dataset: tf.data.Dataset) -> tf.data.experimental.AutoShardPolicy:
     return dataset.options().experimental_distribute.auto_shard_policy
-
-
-def _is_composite(leaf: object) -> bool:
-    """Whether it is a ragged or sparse tensor, or one of SciPy's sparse matrices."""
-    return isinstance(leaf, tf.RaggedTensor | tf.SparseTensor) or hasattr(leaf, "tocsr")

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
-from spark_tf_runner._keras.keras_types import Callback, CallbackList, Nested
+from spark_tf_runner._base.array_types import Nested
+from spark_tf_runner._keras.keras_types import Callback, CallbackList
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 
-from spark_tf_runner._base.rows import shard_reads
-from spark_tf_runner._keras import seeds
+from spark_tf_runner._input import seeds
+from spark_tf_runner._input.feeding import padding
+from spark_tf_runner._input.rows import shard_reads
 from spark_tf_runner._keras.adapter import KerasAdapter
 from spark_tf_runner._keras.calls.model_call import ModelCall
-from spark_tf_runner._keras.feeding import padding
 from spark_tf_runner._keras.keras_types import Model
 from spark_tf_runner._keras.loops.arguments import (
     EvaluateArguments,

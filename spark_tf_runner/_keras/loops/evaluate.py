@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from spark_tf_runner._input.feeding.feeds import Feed
 from spark_tf_runner._keras.adapter import Input
 from spark_tf_runner._keras.calls.callbacks import AgreedCallbacks
 from spark_tf_runner._keras.calls.model_call import ModelCall
-from spark_tf_runner._keras.feeding.feeds import Feed
 from spark_tf_runner._keras.keras_types import Logs
 from spark_tf_runner._keras.loops.arguments import EvaluateArguments
 

@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
+from spark_tf_runner._input.counting import rule
+from spark_tf_runner._input.counting.rule import Relation
+from spark_tf_runner._input.feeding.feeds import Batch, RowsFeed
+from spark_tf_runner._input.pipelines import origins
 from spark_tf_runner._keras.adapter import Input, KerasAdapter
 from spark_tf_runner._keras.calls.callbacks import AgreedCallbacks
 from spark_tf_runner._keras.calls.model_call import ModelCall
@@ -15,14 +19,10 @@ from spark_tf_runner._keras.calls.progress import ProgressReporter
 from spark_tf_runner._keras.checkpoint.formats import FitState
 from spark_tf_runner._keras.checkpoint.python_state import Values
 from spark_tf_runner._keras.checkpoint.resume import FitCheckpoint
-from spark_tf_runner._keras.feeding.feeds import Batch, RowsFeed
-from spark_tf_runner._keras.input import rule
-from spark_tf_runner._keras.input.rule import Relation
 from spark_tf_runner._keras.keras_types import History, Logs
 from spark_tf_runner._keras.loops import replay
 from spark_tf_runner._keras.loops.arguments import FitArguments
 from spark_tf_runner._keras.loops.evaluate import run_test_pass
-from spark_tf_runner._keras.pipelines import origins
 from spark_tf_runner._keras.step.runner import is_eager
 from spark_tf_runner._keras.verify.drift import DriftMonitor
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from spark_tf_runner._base.activity import Activity
-from spark_tf_runner._keras.feeding.feeds import Batch, Feed, RowsFeed
-from spark_tf_runner._keras.pipelines.replay import Replay
+from spark_tf_runner._input.feeding.feeds import Batch, Feed, RowsFeed
+from spark_tf_runner._input.pipelines.replay import Replay
 
 
 def drain(items: Iterable[object], activity: Activity) -> None:

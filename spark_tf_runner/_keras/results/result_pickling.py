@@ -20,9 +20,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from spark_tf_runner._base.array_types import Nested
 from spark_tf_runner._base.log import log
 from spark_tf_runner._keras import quiet_warnings
-from spark_tf_runner._keras.keras_types import Layer, Nested
+from spark_tf_runner._keras.keras_types import Layer
 from spark_tf_runner._keras.results import model_equality, object_graph, rebuilding
 from spark_tf_runner._patches import Patches, availability, features, registry
 from spark_tf_runner._shipping.pickling import SourcePickler

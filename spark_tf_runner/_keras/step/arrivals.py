@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._base.slicing import rows_of
 from spark_tf_runner._base.slots import spread
-from spark_tf_runner._keras.batching import batches
-from spark_tf_runner._keras.batching.batches import BatchData, Leaf
-from spark_tf_runner._keras.feeding.feeds import Batch
-from spark_tf_runner._keras.keras_types import Array
+from spark_tf_runner._input.batching import batches
+from spark_tf_runner._input.batching.batches import BatchData, Leaf
+from spark_tf_runner._input.feeding.feeds import Batch
 from spark_tf_runner._partition.program import Arrival, Rows
 from spark_tf_runner._strategy.replica_set import ReplicaSet
 

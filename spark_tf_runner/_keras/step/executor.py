@@ -43,13 +43,6 @@ def _has_one_core() -> bool:
     )
 
 
-def ops_of(graph: tf.Graph) -> set[str]:
-    """The types of a trace's ops, and of those in the functions that it calls."""
-    whole = graph.as_graph_def()
-    inner = (node for each in whole.library.function for node in each.node_def)
-    return {node.op for node in (*whole.node, *inner)}
-
-
 def suits_one_thread(ops: Iterable[str]) -> bool:
     return _has_one_core() and not any(word in op for op in set(ops) for word in _NEEDS_THREADS)
 

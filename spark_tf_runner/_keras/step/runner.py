@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
+from spark_tf_runner._input.batching import batch_specs, batches
+from spark_tf_runner._input.batching.batch_specs import Specs
+from spark_tf_runner._input.feeding.feeds import Batch
 from spark_tf_runner._keras import model_state, variables
-from spark_tf_runner._keras.batching import batch_specs, batches
-from spark_tf_runner._keras.batching.batch_specs import Specs
-from spark_tf_runner._keras.feeding.feeds import Batch
 from spark_tf_runner._keras.keras_types import Logs, Model
 from spark_tf_runner._keras.step import arrivals, executor, slowness, step_logs, tracing, xla
 from spark_tf_runner._keras.step.tracing import ModelStep

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from spark_tf_runner._base.replica_count import ReplicaCount, rows_of_step
+from spark_tf_runner._input.batching.batch_specs import Specs
+from spark_tf_runner._input.batching.batches import BatchData
 from spark_tf_runner._keras import variables
 from spark_tf_runner._keras.adapter import KerasAdapter
-from spark_tf_runner._keras.batching.batch_specs import Specs
-from spark_tf_runner._keras.batching.batches import BatchData
 from spark_tf_runner._keras.keras_types import Model
 from spark_tf_runner._keras.step import batch_norm, onednn, step_logs
 from spark_tf_runner._keras.worker_state import WorkerState

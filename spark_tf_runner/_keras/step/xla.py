@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._keras.step import executor
+from spark_tf_runner._input.pipelines.map_functions import op_types
 from spark_tf_runner._partition.graphs.compiling import Choice, Group
 from spark_tf_runner._partition.graphs.graph import Node
 from spark_tf_runner._partition.rules.arithmetic_rules import HEAVY
@@ -97,7 +97,7 @@ def _start_xla() -> None:
 def can_compile(traced: tf.types.experimental.ConcreteFunction) -> bool:
     """Whether XLA has a kernel for each op of a trace."""
     has_text = any(each.dtype == tf.string for each in (*traced.inputs, *traced.outputs))
-    return not has_text and all(map(_has_kernel, executor.ops_of(traced.graph) - {"Placeholder"}))
+    return not has_text and all(map(_has_kernel, op_types(traced) - {"Placeholder"}))
 
 
 def if_it_can(function: Callable[[object], object]) -> Callable[[object], object]:

@@ -363,7 +363,7 @@ def a_custom_loop_whose_ranks_sum_different_things_says_so():
 
 @checked
 def a_custom_loop_gets_tensorflows_pieces_and_maps_only_its_own_rows():
-    from spark_tf_runner._keras.pipelines import loop_sharing
+    from spark_tf_runner._input.pipelines import loop_sharing
 
     tf, _ = load()
     strategy, slices = _strategy(), tf.data.Dataset.from_tensor_slices

@@ -226,7 +226,7 @@ def unseeded_shuffles_and_draws_use_each_row_once():
 
 @checked
 def rank_0_sends_one_message_for_many_steps():
-    from spark_tf_runner._keras.feeding import scattered_feed
+    from spark_tf_runner._input.feeding import scattered_feed
 
     with mock.patch.object(scattered_feed, "_BLOCK_SECONDS", 60):
         for dataset in (_slices().batch(1), _slices().batch(1).map(_centred)):
@@ -301,7 +301,7 @@ def _shared_folder(fill):
 
 @checked
 def records_and_images_are_decoded_by_all_ranks():
-    from spark_tf_runner._keras.pipelines.moved_maps import MovedMaps
+    from spark_tf_runner._input.pipelines.moved_maps import MovedMaps
 
     tf, keras = load()
 
@@ -436,7 +436,7 @@ def a_pydataset_that_draws_for_a_few_batches_is_reported():
 
 @checked
 def rank_0_says_once_that_its_reading_is_the_limit():
-    from spark_tf_runner._keras.feeding import scattered_feed
+    from spark_tf_runner._input.feeding import scattered_feed
 
     def slow():
         for start in range(0, 40, 4):
@@ -454,7 +454,7 @@ def _threads():
 
 def _always_ahead():
     """Makes the feeds use their threads, however quick the reading is."""
-    from spark_tf_runner._keras.feeding import read_ahead
+    from spark_tf_runner._input.feeding import read_ahead
 
     return mock.patch.object(read_ahead, "SLOW_SECONDS", 0)
 

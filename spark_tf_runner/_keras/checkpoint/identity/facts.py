@@ -17,11 +17,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._input.batching import hashing
 from spark_tf_runner._keras import variables
-from spark_tf_runner._keras.batching import hashing
 from spark_tf_runner._keras.checkpoint.identity import bytecode, references
 from spark_tf_runner._keras.checkpoint.identity.references import Place
-from spark_tf_runner._keras.keras_types import Array, Variable
+from spark_tf_runner._keras.keras_types import Variable
 
 # A list of floats has some sums, and then the size against which their rounding is judged.
 Value: TypeAlias = "int | str | list[float] | None"

@@ -15,15 +15,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._base.rows import ShardPasses, shard_reads
+from spark_tf_runner._input.batching import batches, file_hashes, hashing
+from spark_tf_runner._input.feeding.feeds import Feed, RowsFeed
+from spark_tf_runner._input.pipelines import dataset_sources, map_functions, origins, replay
+from spark_tf_runner._input.pipelines.dataset_sources import kind
+from spark_tf_runner._input.rows import ShardPasses, shard_reads
 from spark_tf_runner._keras import variables
 from spark_tf_runner._keras.adapter import Input
-from spark_tf_runner._keras.batching import batches, file_hashes, hashing
 from spark_tf_runner._keras.checkpoint.identity import facts, references, row_sums
 from spark_tf_runner._keras.checkpoint.identity.facts import Fact
-from spark_tf_runner._keras.feeding.feeds import Feed, RowsFeed
-from spark_tf_runner._keras.pipelines import dataset_sources, map_functions, origins, replay
-from spark_tf_runner._keras.pipelines.dataset_sources import kind
 from spark_tf_runner._partition.program import Step
 from spark_tf_runner._peers.group import PeerGroup
 
@@ -31,7 +31,6 @@ from spark_tf_runner._peers.group import PeerGroup
 _OF_SPEED = {"DatasetV1Adapter", "OptionsDataset", "PrefetchDataset", "AssertCardinalityDataset"}
 _NOT_COMPARED = {"_filename", "_filenames", "_name", "_num_parallel_calls", "_path"}
 _WITHOUT_INPUT = {"RandomDataset", "RangeDataset", "TensorDataset", "TensorSliceDataset"}
-_PYTHON = {"EagerPyFunc", "GeneratorDataset", "PyFunc", "PyFuncStateless"}
 _MOST_REMOTE_FILES = 64  # Asking for a remote file's size takes a request.
 
 
@@ -174,10 +173,12 @@ def _of_dataset(dataset: tf.data.Dataset, name: str) -> Described:
             ops, draws = map_functions.op_types(function), map_functions.traits(function).draws
             step = Step(function)
             found.sure.append(Fact(f"the function of {words}", _of_function(function, step)))
-            in_python += [references.root(words, wrapper._func)] * bool(ops & _PYTHON)
+            in_python += [references.root(words, wrapper._func)] * bool(ops & map_functions.PYTHON)
             reads_files |= any("File" in x or x.endswith(("Dataset", "DatasetV2")) for x in ops)
             is_seeded = any(map(any, step.given_seeds)) if draws else True
-            found.varies |= not is_seeded or (is_parallel and bool(draws or ops & _PYTHON))
+            found.varies |= not is_seeded or (
+                is_parallel and bool(draws or ops & map_functions.PYTHON)
+            )
             found.varies_in_order |= not is_seeded and kind(stage) not in dataset_sources.MAPS
         found.varies_in_order |= str(getattr(stage, "_deterministic", "")) == "false"
     found.varies_in_order |= (

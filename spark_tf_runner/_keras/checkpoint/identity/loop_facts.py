@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from spark_tf_runner._input.pipelines import origins
 from spark_tf_runner._keras.checkpoint.identity import (
     bytecode,
     facts,
@@ -22,7 +23,6 @@ from spark_tf_runner._keras.checkpoint.identity import (
 from spark_tf_runner._keras.checkpoint.identity.facts import Fact
 from spark_tf_runner._keras.checkpoint.identity.references import Place
 from spark_tf_runner._keras.keras_types import Variable
-from spark_tf_runner._keras.pipelines import origins
 
 _TRAINING = {"apply", "apply_gradients", "gradient", "minimize", "train_on_batch", "train_step"}
 _SETTINGS = (int, float, str, tuple, list, dict, types.SimpleNamespace, argparse.Namespace)

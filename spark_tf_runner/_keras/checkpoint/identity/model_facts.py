@@ -10,19 +10,20 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
+from spark_tf_runner._input.feeding.feeds import Batch
+from spark_tf_runner._input.pipelines import map_functions
 from spark_tf_runner._keras import variables
 from spark_tf_runner._keras.adapter import KerasAdapter
 from spark_tf_runner._keras.checkpoint.identity import facts, references
 from spark_tf_runner._keras.checkpoint.identity.facts import Fact
 from spark_tf_runner._keras.checkpoint.identity.references import Place
-from spark_tf_runner._keras.feeding.feeds import Batch
-from spark_tf_runner._keras.keras_types import Array, Model, Variable
+from spark_tf_runner._keras.keras_types import Model, Variable
 from spark_tf_runner._keras.step.runner import StepRunner, Trace
 from spark_tf_runner._keras.verify import drift
 from spark_tf_runner._partition.program import Step
 
 _NOT_SETTINGS = ("name", "seed", "jit_compile")
-_PYTHON = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
 
 def _config(part: Any) -> dict[str, object]:
@@ -139,7 +140,9 @@ class StepFacts(NamedTuple):
         step, is_split = trace.step, runner.model_step.replicas.count > 1
         ops = {each.op for node in step.core for each in (node, *node.inner_nodes())}
         checksums = np.sort(np.array(step.checksums, np.uint32))
-        return cls(checksums, step.given_seeds, is_split, trace.for_xla, bool(ops & _PYTHON))
+        return cls(
+            checksums, step.given_seeds, is_split, trace.for_xla, bool(ops & map_functions.PYTHON)
+        )
 
     def difference(self, runner: StepRunner, first: Batch, what: str) -> str:
         """How today's step differs, to complete "because ...". All ranks must call it."""

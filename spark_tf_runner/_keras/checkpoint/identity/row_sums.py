@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from spark_tf_runner._base.rows import ShardPasses, shard_reads
-from spark_tf_runner._keras.batching import hashing
-from spark_tf_runner._keras.feeding.feeds import Batch, Feed, RowsFeed
+from spark_tf_runner._input.batching import hashing
+from spark_tf_runner._input.feeding.feeds import Batch, Feed, RowsFeed
+from spark_tf_runner._input.rows import ShardPasses, shard_reads
 from spark_tf_runner._peers.group import PeerGroup
 
 # For each source of rows: their number, the batch size, and hashes of the rows and of their order.
