@@ -71,10 +71,10 @@ def start_servers(
         from spark_tf_runner._keras.cluster_servers import server_client, servers
         from spark_tf_runner._tunnels.closed_ports import ClosedPorts
 
-        credentials = Credentials(group.token, group.fail, options.encrypt is not False)
-        closed = ClosedPorts(
-            credentials, options.open_ports, to_text(ports), options.start_timeout, patches
+        credentials = Credentials(
+            group.token, group.fail, options.encrypt is not False, to_text(ports)
         )
+        closed = ClosedPorts(credentials, options.open_ports, options.start_timeout, patches)
         servers.install(closed, (), patches)
         group.when_down(server_client.install(patches))
         spec = tf.train.ClusterSpec(cluster)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 __all__ = ["local_cluster"]
 
 _START_SECONDS = 120
+# The optimising compiler takes cores from the workers for longer than a test lasts.
+_JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 # Spark logs its first warnings before a program can set a level.
 _LOGGING = """\
 rootLogger.level = error
@@ -113,8 +115,8 @@ def local_cluster(
             "spark.ui.showConsoleProgress": "false",
             "spark.sql.shuffle.partitions": str(workers * cores),
             "spark.sql.warehouse.dir": str(folder / "warehouse"),
-            # The optimising compiler takes cores from the workers for longer than a test lasts.
-            "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+            "spark.driver.extraJavaOptions": _JAVA_OPTIONS,
+            "spark.executor.extraJavaOptions": _JAVA_OPTIONS,
             **({} if in_library else {"spark.executorEnv.PYTHONPATH": package_root}),
             **(_stand_in_gpus(gpus, folder) if gpus else {}),
             **(conf or {}),

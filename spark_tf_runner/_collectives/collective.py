@@ -199,9 +199,10 @@ class Collective:
         """Return on how many ranks each flag is set."""
         return list(map(int, self.transport.all_reduce(np.array(flags, np.int32))))
 
-    def raise_if_cause_of(self, failure: tf.errors.OpError) -> None:
-        """If a graph failed because an exchange raised, raise that. TensorFlow keeps only text."""
-        host, raised, self._error = self._native_host, self._error, None
-        for error in (raised, host and host.error):
-            if isinstance(error, RunnerError) and str(error) in failure.message:
-                raise error from None
+    def raise_own_error(self) -> None:
+        """After a graph has failed, raise its exchange's error, of which it keeps only text."""
+        error, self._error = self._error, None
+        if (host := self._native_host) is not None:
+            error, host.error = error or host.error, None
+        if error is not None:
+            raise error from None

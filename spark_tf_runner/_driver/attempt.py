@@ -15,9 +15,9 @@ from spark_tf_runner._driver.live_channel import LiveChannel
 from spark_tf_runner._driver.reporting.observer import Observer
 from spark_tf_runner._driver.reporting.run_state import Phase
 from spark_tf_runner._launch.base import Job, Launcher
-from spark_tf_runner._protocol import events, messages
+from spark_tf_runner._protocol import Message, events, messages
 from spark_tf_runner._protocol.failure import OUT_OF_TIME, Cause, Failure
-from spark_tf_runner._protocol.messages import Message, Outcome, Route
+from spark_tf_runner._protocol.messages import Outcome, Route
 from spark_tf_runner._protocol.spec import Spec, UserCode
 
 _GRACE = 6  # Seconds for the supervisors to return by themselves before the job is cancelled.

@@ -6,7 +6,6 @@ import contextlib
 import os
 import secrets
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -65,7 +64,6 @@ def make_spec(program: Program, topology: Topology, options: Options, launcher: 
         batch_norm=options.batch_norm,
         result_limit=launcher.result_limit,
         dataframes={name: list(each.columns) for name, each in launcher.dataframes.items()},
-        python=f"{sys.version_info.major}.{sys.version_info.minor}",
     )
 
 

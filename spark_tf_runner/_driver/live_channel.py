@@ -8,10 +8,9 @@ import tempfile
 import threading
 from typing import IO
 
-from spark_tf_runner._protocol import auth_socket, messages
+from spark_tf_runner._protocol import Message, auth_socket, messages
 from spark_tf_runner._protocol.failure import Failure
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import Message
 from spark_tf_runner._protocol.tls import Credentials
 
 _MAX_QUEUED = 256
@@ -33,8 +32,8 @@ class LiveChannel:
 
     def listen(self, host: str, token: str, ports: str) -> int:
         """Returns the port."""
-        credentials = Credentials(token, self.failures.append)
-        self._listener = auth_socket.Listener(host, credentials, self._serve, ports)
+        credentials = Credentials(token, self.failures.append, ports=ports)
+        self._listener = auth_socket.Listener(host, credentials, self._serve)
         return self._listener.port
 
     def tell_all(self, message: Message) -> None:

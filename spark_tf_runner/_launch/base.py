@@ -13,10 +13,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from spark_tf_runner._launch.size_policy import Plan
-from spark_tf_runner._protocol import net
+from spark_tf_runner._protocol import Message, net
 from spark_tf_runner._protocol.events import Event
 from spark_tf_runner._protocol.failure import Failure
-from spark_tf_runner._protocol.messages import Message
 from spark_tf_runner._protocol.spec import Spec, UserCode
 from spark_tf_runner._shipping import pickling
 

@@ -11,6 +11,7 @@ from spark_tf_runner._launch.base import Launcher
 from spark_tf_runner._launch.in_process import InProcessLauncher
 from spark_tf_runner._launch.local import LocalLauncher
 from spark_tf_runner._launch.spark import private, session
+from spark_tf_runner._launch.tasks.elastic import ElasticLauncher
 from spark_tf_runner._launch.tasks.launcher import SparkLauncher
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def choose(
             reason = "Spark cannot start without Java"
         else:
             spark = session.get_or_start(spark)
-            on_spark = SparkLauncher(spark, demand, options, dataframes)
+            kind = SparkLauncher if options.min_slots is None else ElasticLauncher
+            on_spark = kind(spark, demand, options, dataframes)
             reason = on_spark.outgrows_single_jvm()
             if reason is None:
                 return on_spark, None

@@ -22,9 +22,8 @@ from spark_tf_runner._launch.size_policy import Plan
 from spark_tf_runner._launch.spark import private
 from spark_tf_runner._launch.spark.job import SparkJob
 from spark_tf_runner._patches import environment
-from spark_tf_runner._protocol import events
+from spark_tf_runner._protocol import Message, events
 from spark_tf_runner._protocol.failure import Cause
-from spark_tf_runner._protocol.messages import Message
 from spark_tf_runner._supervisor.process import Workspace
 from spark_tf_runner.errors import ConfigError, TrainingError
 

@@ -36,11 +36,6 @@ LOCAL_STRATEGY_CREATION = Entry(
     "Users' code builds this class by name too, and no option gives it plain variables.",
     features.LINKED_WORKERS,
 )
-STRATEGY_SCOPE = Entry(
-    ["tensorflow:distribute.MultiWorkerMirroredStrategy.scope"],
-    "Entering a scope shows that the workers should train one model, and it has no hook.",
-    features.OTHER_BACKENDS,
-)
 DISTRIBUTE_DATASET = Entry(
     ["tensorflow:distribute.Strategy.experimental_distribute_dataset"],
     "A shard's dataset is already cut between the workers, and a distributed dataset does not "
@@ -538,6 +533,18 @@ FINISHING_QUANTILES = Entry(
     "merge them.",
     features.GLOBAL_ADAPT,
 )
+MODEL_FILES = Entry(
+    [
+        *_each("keras.src.saving.saving_lib:", "save_model save_weights_only"),
+        "keras.src.legacy.saving.legacy_h5_format:save_model_to_hdf5",
+        *_each("tf_keras.src.saving.saving_lib:", "save_model save_weights_only"),
+        "tf_keras.src.saving.legacy.hdf5_format:save_model_to_hdf5",
+    ],
+    "Several ranks may write to one path, or to a folder that allows no seeks, and no option "
+    "writes the file elsewhere first.",
+    features.SAVING,
+    versions=_SUPPORTED_KERAS,
+)
 REGISTERED_NAME = Entry(
     [
         "keras.src.saving.object_registration:get_registered_name",
@@ -663,15 +670,6 @@ KERAS3_UPDATE_WEIGHTS = Entry(
     features.FUSED_ADAM,
     versions=_SUPPORTED_KERAS,
 )
-KERAS3_SAVE_FILE = Entry(
-    [
-        *_each("keras.src.saving.saving_lib:", "save_model save_weights_only"),
-        "keras.src.legacy.saving.legacy_h5_format:save_model_to_hdf5",
-    ],
-    "Several ranks may write to one path, and no option makes that write atomic.",
-    features.SAVING,
-    versions=_SUPPORTED_KERAS,
-)
 KERAS3_NODE_KEY = Entry(
     ["keras.src.ops.function:make_node_key"],
     "A functional model knows its nodes by the ids of objects, which differ in a copy.",
@@ -728,11 +726,6 @@ TF_KERAS_RNN = Entry(
     "tf-keras refuses a stateful RNN under any strategy, though our step can split one.",
     features.KERAS_METHODS,
 )
-TF_KERAS_SAVE_FILE = Entry(
-    ["tf_keras.src.saving.saving_lib:save_model"],
-    "Several ranks may write to one path, and no option makes that write atomic.",
-    features.SAVING,
-)
 TF_KERAS_SAVED_MODEL = Entry(
     ["tf_keras.src.saving.legacy.saved_model.save:save"],
     "Several ranks may write to one path, and no option makes that write atomic.",
@@ -769,14 +762,6 @@ CSV_LOG = Entry(
     [f"{package}:callbacks.CSVLogger.on_train_begin" for package in KERAS_PACKAGES],
     "CSVLogger opens its file itself, and appends to it, which some folders do not allow.",
     features.CSV_WITHOUT_APPENDS,
-)
-TF_KERAS_HDF5_FILE = Entry(
-    [
-        "tf_keras.src.saving.saving_lib:save_weights_only",
-        "tf_keras.src.saving.legacy.hdf5_format:save_model_to_hdf5",
-    ],
-    "An HDF5 file needs seeks, and no option writes it elsewhere first.",
-    features.SAVING,
 )
 TF_KERAS_LEGACY_WEIGHTS = Entry(
     ["tf_keras.src.saving.legacy.save:save_weights"],

@@ -85,7 +85,7 @@ def join(
             )
             credentials = replace(credentials, token=token)
         if rank == 0:
-            peers.listen(host, credentials, ports.to_text(range(port, port + 1)))
+            peers.listen(host, replace(credentials, ports=ports.to_text(range(port, port + 1))))
         else:
             auth_socket.wait_for_peer(host, port, credentials, seconds)
         peers.join(host, port, credentials, seconds)

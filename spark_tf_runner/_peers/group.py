@@ -67,15 +67,15 @@ class PeerGroup:
         self.requests = Requests(rank)
         self.meetings = Meetings(self.requests, rank, size)
 
-    def listen(self, host: str, credentials: Credentials, allowed: str | None = None) -> int:
-        """On rank 0: open the port that the others `join`, among those that are `allowed`."""
+    def listen(self, host: str, credentials: Credentials) -> int:
+        """On rank 0: open the port that the others `join`."""
 
         def greet(channel: Channel) -> None:
             with contextlib.suppress(OSError):
                 if isinstance(hello := channel.receive(), PeerHello):
                     self._arrivals.put((hello.rank, channel))
 
-        self._listener = auth_socket.Listener(host, credentials, greet, allowed)
+        self._listener = auth_socket.Listener(host, credentials, greet)
         return self._listener.port
 
     def join(self, host: str, port: int, credentials: Credentials, timeout: float) -> None:
@@ -89,7 +89,7 @@ class PeerGroup:
         except (OSError, queue.Empty) as error:
             raise PeerLostError(
                 f"The workers could not all connect to rank 0 at {net.join(host, port)}. "
-                f"Allow TCP between their hosts on {ports.describe(ports.of_this_worker())}."
+                f"Allow TCP between their hosts on {ports.describe(credentials.ports)}."
             ) from error
         finally:
             self._stop_listening()

@@ -110,7 +110,7 @@ class Requests:
         except OSError as error:
             raise UnreachableError(
                 f"Rank {self._rank} cannot reach rank {rank} at {net.join(*self.addresses[rank])}. "
-                f"Allow TCP between their hosts on {ports.describe(ports.of_this_worker())}."
+                f"Allow TCP between their hosts on {ports.describe(self._credentials.ports)}."
             ) from error
 
     def close(self) -> None:

@@ -197,16 +197,12 @@ class Acceptor:
 
 
 class Listener(Acceptor):
-    """A listening port among those that are `allowed`. A worker's own range is the default."""
+    """A listening port among those that the credentials allow."""
 
     def __init__(
-        self,
-        host: str,
-        credentials: Credentials,
-        serve: Callable[[Channel], None],
-        allowed: str | None = None,
+        self, host: str, credentials: Credentials, serve: Callable[[Channel], None]
     ) -> None:
-        listener = ports.listen(host, ports.of_this_worker() if allowed is None else allowed)
+        listener = ports.listen(host, credentials.ports)
         self.port: int = listener.getsockname()[1]
         super().__init__(listener, credentials, serve)
 

@@ -11,10 +11,17 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
-from typing import TypeVar, cast, get_args
+from typing import TypeVar
 
-from spark_tf_runner._protocol import events, failure, messages, row_summary, spec, topology
-from spark_tf_runner._protocol.messages import Message
+from spark_tf_runner._protocol import (
+    Message,
+    events,
+    failure,
+    messages,
+    row_summary,
+    spec,
+    topology,
+)
 
 _Expected = TypeVar("_Expected")
 
@@ -26,7 +33,6 @@ CLASSES: dict[str, type] = {
     if isinstance(value, enum.EnumMeta)
     or (isinstance(value, type) and dataclasses.is_dataclass(value) and value is not spec.UserCode)
 }
-_MESSAGES = get_args(Message)
 
 
 class BadMessageError(ConnectionError):
@@ -77,9 +83,9 @@ def decode(text: str | bytes, attached: bytes = b"") -> Message:
         message = _from_json(json.loads(text), attached)
     except (ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
         raise BadMessageError("A message is malformed.") from error
-    if not isinstance(message, _MESSAGES):
+    if not isinstance(message, Message):
         raise BadMessageError(f"A {type(message).__name__} is not a message.")
-    return cast(Message, message)
+    return message
 
 
 def to_text(message: Message) -> str:

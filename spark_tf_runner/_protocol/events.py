@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from spark_tf_runner._protocol import Message
+
 # A metric's value is a number, or nested lists of numbers if the metric is an array.
 MetricValue: TypeAlias = "float | list[MetricValue]"
 
@@ -18,8 +20,12 @@ MetricValue: TypeAlias = "float | list[MetricValue]"
 _ROW_PROGRESS_SECONDS = 1.0
 
 
+class Event(Message):
+    """The base of all events."""
+
+
 @dataclass(frozen=True)
-class RowProgress:
+class RowProgress(Event):
     """How many rows this rank has prepared. `total` is that of all ranks, if it is known."""
 
     verb: str  # As in "1,000 rows received".
@@ -28,12 +34,12 @@ class RowProgress:
 
 
 @dataclass(frozen=True)
-class RowsWritten:
+class RowsWritten(Event):
     """This rank's rows of the DataFrames are on its disk."""
 
 
 @dataclass(frozen=True)
-class Started:
+class Started(Event):
     """The worker has connected to its peers, and is about to run the user's code."""
 
     pid: int
@@ -43,7 +49,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Progress(Event):
     """Where `fit` stands within an epoch."""
 
     epoch: int
@@ -56,7 +62,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class EpochEnded:
+class EpochEnded(Event):
     fit: int  # Which of the function's calls of `fit` this is, from 0.
     epoch: int
     epochs: int
@@ -66,7 +72,7 @@ class EpochEnded:
 
 
 @dataclass(frozen=True)
-class StepTimes:
+class StepTimes(Event):
     """The seconds that this rank spent in steps, and how many of them it waited for its peers."""
 
     busy: float
@@ -74,55 +80,41 @@ class StepTimes:
 
 
 @dataclass(frozen=True)
-class Reported:
+class Reported(Event):
     """The user's code called `get_context().report`."""
 
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
-class Warned:
+class Warned(Event):
     text: str
 
 
 @dataclass(frozen=True)
-class Checked:
+class Checked(Event):
     """A summary of all that the run's checks of itself have covered and found so far."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Resumed:
+class Resumed(Event):
     where: str  # To complete "... goes on from".
 
 
 @dataclass(frozen=True)
-class Saved:
+class Saved(Event):
     """A whole state is in storage, from which a larger attempt could go on."""
 
 
 @dataclass(frozen=True)
-class WentQuiet:
+class WentQuiet(Event):
     """No rank has shown any activity for a long time, and this is where this rank stands."""
 
     stack: str
 
 
-Event: TypeAlias = (
-    RowProgress
-    | RowsWritten
-    | Started
-    | Progress
-    | EpochEnded
-    | StepTimes
-    | Reported
-    | Warned
-    | Checked
-    | Resumed
-    | Saved
-    | WentQuiet
-)
 Emit: TypeAlias = Callable[[Event], None]
 
 

@@ -8,8 +8,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 
-from spark_tf_runner._protocol import codec, net
-from spark_tf_runner._protocol.messages import Message
+from spark_tf_runner._protocol import Message, codec, net
 
 MAX_JSON = 16 << 20
 MAX_BYTES = 4 << 20

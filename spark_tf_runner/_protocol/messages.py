@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
+from spark_tf_runner._protocol import Message
 from spark_tf_runner._protocol.events import Event
 from spark_tf_runner._protocol.failure import Cause, Failure
 from spark_tf_runner._protocol.row_summary import RowSummary
@@ -17,14 +17,14 @@ from spark_tf_runner._protocol.spec import Spec
 
 # Raise this when a message, or anything that one holds, changes. A test says when it is due.
 # A Spark task reads it by this name to compare it with the driver's, so the name must stay.
-VERSION = 4
+VERSION = 5
 
 
 # The rendezvous: Spark's allGather, in which each supervisor says one of these or `Failed`.
 
 
 @dataclass(frozen=True)
-class RankAddress:
+class RankAddress(Message):
     host: str
     ip: str
     port: int  # Reserved for this rank's TensorFlow server.
@@ -33,7 +33,7 @@ class RankAddress:
 
 
 @dataclass(frozen=True)
-class CannotStart:
+class CannotStart(Message):
     """An executor lacks this package, or has another version of it.
 
     The Spark task writes this message without the package's help, also as its outcome.
@@ -49,7 +49,7 @@ class CannotStart:
 
 
 @dataclass(frozen=True)
-class MachineGpus:
+class MachineGpus(Message):
     """What a task returns when it is asked for the GPUs of its machine."""
 
     gpus: list[str]
@@ -61,7 +61,7 @@ class MachineGpus:
 
 
 @dataclass(frozen=True)
-class MeetingSetup:
+class MeetingSetup(Message):
     """`patience` is how many seconds the tasks that are present wait for the next one."""
 
     size: int
@@ -73,35 +73,35 @@ class MeetingSetup:
 
 
 @dataclass(frozen=True)
-class MeetingPlace:
+class MeetingPlace(Message):
     host: str
     port: int
     token: str = field(repr=False)
 
 
 @dataclass(frozen=True)
-class Said:
+class Said(Message):
     """A task's text for the all-gather."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Gathered:
+class Gathered(Message):
     """A text from each rank: first their hosts, and then what they have `Said`."""
 
     texts: list[str]
 
 
 @dataclass(frozen=True)
-class Dismissed:
+class Dismissed(Message):
     """Not all tasks have come, so those that did are to give their slots back."""
 
     seconds_waited: float
 
 
 @dataclass(frozen=True)
-class MeetingUnreachable:
+class MeetingUnreachable(Message):
     problem: str
 
 
@@ -126,7 +126,7 @@ class SparkState:
 
 
 @dataclass(frozen=True)
-class WorkerSetup:
+class WorkerSetup(Message):
     spec: Spec
     rank: int
     ip: str
@@ -134,7 +134,7 @@ class WorkerSetup:
 
 
 @dataclass(frozen=True)
-class Token:
+class Token(Message):
     """A supervisor's first message to its worker. It has what must not be in that file."""
 
     text: str = field(repr=False)
@@ -144,7 +144,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class ForkServerSetup:
+class ForkServerSetup(Message):
     """What a new fork server reads from its standard input.
 
     Attributes:
@@ -165,7 +165,7 @@ class ForkServerSetup:
 
 
 @dataclass(frozen=True)
-class ForkRequest:
+class ForkRequest(Message):
     attempt: str  # The same for all ranks of one attempt.
     workspace: str
     cwd: str
@@ -175,14 +175,14 @@ class ForkRequest:
 
 
 @dataclass(frozen=True)
-class Forked:
+class Forked(Message):
     """The new worker's answer, once it leads a process group of its own."""
 
     pid: int
 
 
 @dataclass(frozen=True)
-class RetireIfIdle:
+class RetireIfIdle(Message):
     """A server for other settings has been started."""
 
 
@@ -190,7 +190,7 @@ class RetireIfIdle:
 
 
 @dataclass(frozen=True)
-class WorkerReady:
+class WorkerReady(Message):
     """The worker has imported TensorFlow, and waits for `Start`."""
 
     pid: int
@@ -200,46 +200,46 @@ class WorkerReady:
 
 
 @dataclass(frozen=True)
-class Connecting:
+class Connecting(Message):
     """A strategy has begun to connect to its peers, for which it has `start_timeout`."""
 
 
 @dataclass(frozen=True)
-class Connected:
+class Connected(Message):
     """The strategy has connected."""
 
 
 @dataclass(frozen=True)
-class Running:
+class Running(Message):
     """The worker is about to run the user's code. The supervisor tells the coordinator too."""
 
 
 @dataclass(frozen=True)
-class Active:
+class Active(Message):
     """The worker has made progress since it last said so."""
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(Message):
     """The answer to `ShowStack`."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Returned:
+class Returned(Message):
     """The user's code has returned, and rank 0's result is in its file."""
 
 
 @dataclass(frozen=True)
-class Stored:
+class Stored(Message):
     """The answer to `StoreResult`."""
 
     error: str | None
 
 
 @dataclass(frozen=True)
-class Failed:
+class Failed(Message):
     """This rank has failed. The supervisor tells the coordinator too."""
 
     failure: Failure
@@ -249,7 +249,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Hello:
+class Hello(Message):
     """A supervisor's first message to the coordinator, and to the driver."""
 
     rank: int
@@ -257,14 +257,14 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(Message):
     """Sent both ways twice a second. `active` says that the worker has made progress."""
 
     active: bool = False
 
 
 @dataclass(frozen=True)
-class RankReady:
+class RankReady(Message):
     """This rank's worker is ready, and its rows of each DataFrame are on its disk."""
 
     address: RankAddress
@@ -273,7 +273,7 @@ class RankReady:
 
 
 @dataclass(frozen=True)
-class Done:
+class Done(Message):
     """This rank's worker has returned, and its result, if it has one, is safe."""
 
 
@@ -281,39 +281,39 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Start:
+class Start(Message):
     ranks: list[RankReady]
 
 
 @dataclass(frozen=True)
-class ShowStack:
+class ShowStack(Message):
     """Asks where the worker's main thread stands."""
 
 
 @dataclass(frozen=True)
-class ChiefDone:
+class ChiefDone(Message):
     """Rank 0 is done, while other ranks are not."""
 
 
 @dataclass(frozen=True)
-class SaveNow:
+class SaveNow(Message):
     """The driver expects to lose an executor, and wants the resume state saved at once."""
 
 
 @dataclass(frozen=True)
-class Writing:
+class Writing(Message):
     """A worker has begun or ended to write resume state, and should not be killed meanwhile."""
 
     is_under_way: bool
 
 
 @dataclass(frozen=True)
-class Finish:
+class Finish(Message):
     """All ranks are done, so the workers may exit."""
 
 
 @dataclass(frozen=True)
-class Stop:
+class Stop(Message):
     """The attempt is over, for this reason. The driver sends it too."""
 
     failure: Failure
@@ -323,7 +323,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class StoreResult:
+class StoreResult(Message):
     """Asks the worker to copy its result to `storage_path`."""
 
 
@@ -331,17 +331,17 @@ class StoreResult:
 
 
 @dataclass(frozen=True)
-class AllGatherDone:
+class AllGatherDone(Message):
     """The supervisor has left Spark's allGather, so its task can safely be cancelled."""
 
 
 @dataclass(frozen=True)
-class Stopping:
+class Stopping(Message):
     """The attempt has failed, and the supervisor's outcome will follow shortly."""
 
 
 @dataclass(frozen=True)
-class Lines:
+class Lines(Message):
     """Consecutive lines of a worker's output. `first` counts the lines before them."""
 
     first: int
@@ -350,7 +350,7 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class Events:
+class Events(Message):
     """Consecutive entries of a rank's event log. `first` counts the entries before them."""
 
     rank: int
@@ -359,12 +359,12 @@ class Events:
 
 
 @dataclass(frozen=True)
-class ResultChunk:
+class ResultChunk(Message):
     data: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
-class ResultEnd:
+class ResultEnd(Message):
     """All chunks of the result have been sent on the live channel."""
 
 
@@ -378,7 +378,7 @@ class Route(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Message):
     """What a supervisor returns to the driver when its attempt ends.
 
     Attributes:
@@ -403,14 +403,14 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class EventsReceived:
+class EventsReceived(Message):
     """The driver has the first `count` entries of this rank's event log."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class ResultReceived:
+class ResultReceived(Message):
     """The answer to `ResultEnd`."""
 
 
@@ -418,12 +418,12 @@ class ResultReceived:
 
 
 @dataclass(frozen=True)
-class WorkerExited:
+class WorkerExited(Message):
     code: int | None  # Negative for a signal; None if it cannot be known.
 
 
 @dataclass(frozen=True)
-class DriverLost:
+class DriverLost(Message):
     """The live channel could not be opened, or has ended."""
 
 
@@ -431,12 +431,12 @@ class DriverLost:
 
 
 @dataclass(frozen=True)
-class PeerHello:
+class PeerHello(Message):
     rank: int
 
 
 @dataclass(frozen=True)
-class PeerData:
+class PeerData(Message):
     """A piece of a pickled value. `what` names the call, and `more` says that a piece follows."""
 
     what: str
@@ -445,61 +445,5 @@ class PeerData:
 
 
 @dataclass(frozen=True)
-class PeerLeft:
+class PeerLeft(Message):
     """The user's code has returned on the sending rank."""
-
-
-Message: TypeAlias = (
-    RankAddress
-    | CannotStart
-    | MachineGpus
-    | MeetingSetup
-    | MeetingPlace
-    | Said
-    | Gathered
-    | Dismissed
-    | MeetingUnreachable
-    | WorkerSetup
-    | Token
-    | ForkServerSetup
-    | ForkRequest
-    | Forked
-    | RetireIfIdle
-    | WorkerReady
-    | Connecting
-    | Connected
-    | Running
-    | Active
-    | Stack
-    | Returned
-    | Stored
-    | Failed
-    | Hello
-    | Heartbeat
-    | RankReady
-    | Done
-    | Start
-    | ShowStack
-    | ChiefDone
-    | SaveNow
-    | Writing
-    | Finish
-    | Stop
-    | StoreResult
-    | AllGatherDone
-    | Stopping
-    | Lines
-    | Events
-    | ResultChunk
-    | ResultEnd
-    | Outcome
-    | EventsReceived
-    | ResultReceived
-    | WorkerExited
-    | DriverLost
-    | PeerHello
-    | PeerData
-    | PeerLeft
-    | Spec
-    | Event
-)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import secrets
 import socket
 from collections.abc import Callable, Iterator
@@ -12,18 +11,12 @@ from collections.abc import Callable, Iterator
 from spark_tf_runner._protocol import net
 from spark_tf_runner.errors import ConfigError
 
-# A worker finds its run's range here. It listens in many places, which all take this default.
-VARIABLE = "SPARK_TF_RUNNER_PORTS"
 _BACKLOG = 1024
 
 
 def to_text(allowed: range | None) -> str:
     """The form in which the other functions take a range. An empty text allows any port."""
     return "" if allowed is None else f"{allowed.start}:{allowed.stop}:{allowed.step}"
-
-
-def of_this_worker() -> str:
-    return os.environ.get(VARIABLE, "")
 
 
 def _as_range(allowed: str) -> range:

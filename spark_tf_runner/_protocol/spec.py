@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from spark_tf_runner._protocol import Message
 from spark_tf_runner._protocol.topology import Topology
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Program(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(Message):
     """The settings of one attempt. Fields that are named like a runner's options hold those.
 
     Attributes:
@@ -50,7 +51,6 @@ class Spec:
         live_host: Where the driver listens for output and events, or None if it does not.
         result_limit: The most bytes of a result that may return through Spark.
         dataframes: The names of the columns of each DataFrame keyword.
-        python: The driver's version of Python, as in "3.12".
     """
 
     run_id: str
@@ -88,7 +88,6 @@ class Spec:
     live_port: int = 0
     result_limit: int = 0
     dataframes: dict[str, list[str]] = field(default_factory=dict)
-    python: str = ""
 
     @property
     def roles(self) -> list[str]:

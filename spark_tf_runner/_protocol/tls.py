@@ -35,11 +35,13 @@ class Credentials:
     Attributes:
         report: Called with the failure when bytes have been changed on their way.
         encrypts_tensors: False if the links that carry tensors may be plain between hosts.
+        ports: The range that it may listen on, as the module `ports` writes it.
     """
 
     token: str = field(repr=False)
     report: Callable[[Failure], None] = field(default=lambda failure: None)
     encrypts_tensors: bool = True
+    ports: str = ""
 
 
 def _certificates(token: str) -> tuple[bytes, bytes, bytes]:

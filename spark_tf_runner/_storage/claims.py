@@ -167,5 +167,4 @@ class Claim:
             self._remove(self._token)
         else:
             self._storage.remove_folder()
-        self._storage.remove_earlier_marker()
         return has_state

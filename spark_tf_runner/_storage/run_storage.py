@@ -154,12 +154,6 @@ class RunStorage:
         with self._translating():
             self._opened.files.remove_folder(self._at(self._name))
 
-    def remove_earlier_marker(self) -> None:
-        """With format 1, a driver that was killed left this file beside the run's folder."""
-        with self._translating():
-            if self._opened.files.exists(path := self._at(f"{self._name}.running")):
-                self._opened.files.remove(path)
-
     def keep_only_whole_files(self, is_ignored: Callable[[str], bool]) -> bool:
         """Remove what killed writers have left. Returns whether any other file is there."""
         names = [each for each in self.names() if not is_ignored(each)]

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import signal
-import sys
 import traceback
 from collections.abc import Sequence
 
 from spark_tf_runner._protocol import ports
 from spark_tf_runner._protocol.failure import Cause, Failure, memory_limit_hint
-from spark_tf_runner._protocol.messages import Lines, RankReady
+from spark_tf_runner._protocol.messages import RankReady
 from spark_tf_runner._supervisor.task_slot import TaskSlot
 from spark_tf_runner.errors import ConfigError
-
-# What TensorFlow prints as it aborts a process whose peer has died.
-_PEER_DEATH = ("coordination service", "coordination_service", "CoordinationService")
 
 
 def too_slow(slot: TaskSlot, task: str, seconds: float, allowed_ports: str) -> Failure:
@@ -37,7 +33,7 @@ def own_failure(error: Exception, slot: TaskSlot) -> Failure:
     return Failure(Cause.RAISED, text, slot.rank, traceback=traceback.format_exc())
 
 
-def death(rank: int, code: int | None, output: Sequence[Lines]) -> Failure:
+def death(rank: int, code: int | None, *, uses_gpus: bool) -> Failure:
     """The failure for a worker process that ended with this exit status."""
     if code is None:
         text = (
@@ -54,19 +50,9 @@ def death(rank: int, code: int | None, output: Sequence[Lines]) -> Failure:
                 " That usually means that the host ran out of memory: lower the batch size, or"
                 " raise spark.executor.memoryOverhead."
             )
-    last_output = "\n".join([line for lines in output for line in lines.texts][-100:])
-    collateral = code == -signal.SIGABRT and any(sign in last_output for sign in _PEER_DEATH)
+    # Once NCCL is set up, TensorFlow aborts a process whose peer has died.
+    collateral = code == -signal.SIGABRT and uses_gpus
     return Failure(Cause.DIED, text + memory_limit_hint(), rank, code, collateral=collateral)
-
-
-def wrong_python(driver: str, host: str) -> str | None:
-    here = f"{sys.version_info.major}.{sys.version_info.minor}"
-    if here == driver:
-        return None
-    return (
-        f"{host} runs Python {here} ({sys.executable}), but the driver runs {driver}. "
-        f"Point PYSPARK_PYTHON at a Python {driver} that has TensorFlow."
-    )
 
 
 def version_conflict(ranks: Sequence[RankReady]) -> Failure | None:

@@ -13,9 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from spark_tf_runner._protocol import auth_socket, events, messages
+from spark_tf_runner._protocol import Message, auth_socket, events, messages
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import Message
 from spark_tf_runner._protocol.spec import Spec
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._supervisor.event_log import EventLog

@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Mapping
 
-from spark_tf_runner._protocol import auth_socket, ports
+from spark_tf_runner._protocol import auth_socket
 from spark_tf_runner._protocol.spec import Spec
 
 # glibc hands large buffers back to the kernel after each step and faults them in again at the
@@ -46,7 +46,6 @@ def worker_environment(
     env = {**defaults, **inherited, **spec.env}
     for name in ("TF_CONFIG", "PS_CONFIG", auth_socket.TOKEN_VARIABLE):
         env.pop(name, None)
-    env[ports.VARIABLE] = spec.ports
     if shares_machine:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return env

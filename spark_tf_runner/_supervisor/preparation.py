@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from spark_tf_runner._protocol import codec, ports, python_command
+from spark_tf_runner._protocol import Message, codec, ports, python_command
 from spark_tf_runner._protocol.messages import (
     ForkRequest,
     ForkServerSetup,
-    Message,
     RankAddress,
     WorkerSetup,
 )
@@ -20,14 +19,13 @@ from spark_tf_runner._protocol.spec import Spec, UserCode
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
 from spark_tf_runner._shipping import sources
-from spark_tf_runner._supervisor import diagnosis, process
+from spark_tf_runner._supervisor import process
 from spark_tf_runner._supervisor.coordination.coordinator import Coordinator
 from spark_tf_runner._supervisor.environment import worker_environment
 from spark_tf_runner._supervisor.output import Output
 from spark_tf_runner._supervisor.task_slot import TaskSlot
 from spark_tf_runner._supervisor.warm import process_table
 from spark_tf_runner._supervisor.warm.client import ForkClient
-from spark_tf_runner.errors import ConfigError
 
 
 class Preparation:
@@ -44,8 +42,6 @@ class Preparation:
         credentials: Credentials,
         cleanup: contextlib.ExitStack,
     ) -> None:
-        if problem := diagnosis.wrong_python(spec.python, slot.host):
-            raise ConfigError(problem)
         self._spec, self._slot = spec, slot
         gpus = slot.gpus()
         self._env = worker_environment(spec, gpus, spec.cpus_per_slot or slot.cpus, os.environ)

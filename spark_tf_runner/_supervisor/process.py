@@ -18,10 +18,10 @@ import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from spark_tf_runner._protocol import python_command
+from spark_tf_runner._protocol import Message, python_command
 from spark_tf_runner._protocol.failure import Cause, Failure, users_frames
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import Failed, Message, WorkerExited
+from spark_tf_runner._protocol.messages import Failed, WorkerExited
 from spark_tf_runner._protocol.workspace import WorkspaceFiles
 from spark_tf_runner._supervisor import reaper
 from spark_tf_runner._supervisor.output import Output

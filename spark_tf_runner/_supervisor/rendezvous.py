@@ -10,8 +10,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from spark_tf_runner._protocol import messages
-from spark_tf_runner._protocol.messages import Message
+from spark_tf_runner._protocol import Message, messages
 
 _LEAVING_SECONDS = 5
 

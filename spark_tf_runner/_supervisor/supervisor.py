@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from spark_tf_runner._protocol import codec, events, messages, net, topology
+from spark_tf_runner._protocol import Message, codec, events, messages, net, topology
 from spark_tf_runner._protocol.failure import Cause, Failure
-from spark_tf_runner._protocol.messages import Message, Outcome, Route
+from spark_tf_runner._protocol.messages import Outcome, Route
 from spark_tf_runner._protocol.row_summary import RowSummary
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
 from spark_tf_runner._protocol.tls import Credentials
@@ -71,7 +71,9 @@ class _Supervisor:
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._hello = messages.Hello(slot.rank, slot.host)
         self._rendezvous = Rendezvous(slot.all_gather)
-        self._credentials = Credentials(spec.token, lambda x: self._inbox.put(messages.Failed(x)))
+        self._credentials = Credentials(
+            spec.token, lambda failure: self._inbox.put(messages.Failed(failure)), ports=spec.ports
+        )
         self._driver = driver_link.DriverLink(
             spec, self._credentials, self._hello, self._post_from_driver
         )
@@ -234,7 +236,7 @@ class _Supervisor:
     def _handle(self, message: Message) -> None:
         match message:
             # From the worker, and `Failed` from a connection too
-            case _ if isinstance(message, events.Event):
+            case events.Event():
                 self._last_activity = time.monotonic()
                 self._driver.emit(message)
             case messages.Active():
@@ -362,7 +364,7 @@ class _Supervisor:
         spec, rank = self._spec, self._slot.rank
         if not spec.topology.is_whole and self._outcome.route is not None:
             return  # TensorFlow aborts a node whose peers finished a moment sooner.
-        failure = diagnosis.death(rank, code, self._output.tail())
+        failure = diagnosis.death(rank, code, uses_gpus=any(spec.gpus))
         is_replaceable = spec.program.has_servers and spec.topology.can_replace(rank)
         is_under_way = self._start is not None and not self._is_over
         if is_replaceable and is_under_way and self._replacements < _MAX_REPLACEMENTS:

@@ -23,17 +23,15 @@ class ClosedPorts:
     """The gates and tunnels of this process's servers. The tunnels end when `patches` closes.
 
     Attributes:
-        are_open: Whether the user has asked for open ports. Then nothing here has any effect.
-        allowed: The range that the run may listen on, as the module `ports` writes it.
+        are_open: Whether the user has asked for open ports. Then there are no gates or tunnels.
         start_timeout: How long another host's server may take to start.
     """
 
     credentials: Credentials
     are_open: bool
-    allowed: str
     start_timeout: float
     patches: Patches
-    _closed: set[int] = field(default_factory=set)
+    _in_use: set[int] = field(default_factory=set)
 
     def name_for(self, address: str, cluster: Collection[str]) -> str:
         """The address at which gRPC reaches a closed server, in a cluster of these addresses."""
@@ -45,13 +43,16 @@ class ClosedPorts:
 
     def close(self, port: int, cluster: Collection[str]) -> None:
         """Put a gate on the port, for a server that is about to start in such a cluster."""
-        if self.are_open or port in self._closed:
+        if port in self._in_use:
+            return
+        gate.require_free(port)
+        self._in_use.add(port)
+        if self.are_open:
             return
         gates = gate.open_gate(port)
-        self._closed.add(port)
         self.patches.callback(gate.ignore_other_hosts, gates)
         changes = dict(gate.SHARING)
-        with ports.listen(net.LOOPBACK, self.allowed) as entrance:
+        with ports.listen(net.LOOPBACK, self.credentials.ports) as entrance:
             self._start_process(port, [each.fileno() for each in gates], entrance.fileno())
             if _needs_tunnels(cluster):
                 changes["grpc_proxy"] = f"http://{net.join(*entrance.getsockname())}"

@@ -56,6 +56,19 @@ _kept: list[socket.socket] = []
 class PortTakenError(RunnerError):
     """Another process listens on the port that was meant for a server."""
 
+    def __str__(self) -> str:
+        (port,) = self.args
+        return f"TensorFlow's server needs port {port}, which is in use. Stop what holds it."
+
+
+def require_free(port: int) -> None:
+    """A gate would share the port unnoticed, and TensorFlow's own error has no type of its own."""
+    try:
+        socket.create_server(("", port)).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PortTakenError(port) from None
+
 
 def _attach(sock: socket.socket, option: int, program: _Program) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBi", *each) for each in program))
@@ -78,7 +91,6 @@ def _try_out(port: int) -> None:
 
 
 def _listen(port: int, opened: contextlib.ExitStack) -> list[socket.socket]:
-    socket.create_server(("", port)).close()  # Sharing would hide that the port is in use.
     gates = [opened.enter_context(_shared_listener(port))]
     _attach(gates[0], _SO_ATTACH_REUSEPORT_CBPF, _GATE_OR_SERVER)
     _try_out(port)
@@ -102,9 +114,7 @@ def open_gate(port: int) -> list[socket.socket]:
             opened.pop_all()
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise PortTakenError(
-                f"TensorFlow's server needs port {port}, which is in use. Stop what holds it."
-            ) from None
+            raise PortTakenError(port) from None
         raise ConfigError(
             f"{socket.gethostname()} cannot keep other hosts away from TensorFlow's server: "
             f"{error}. If a firewall does that, pass open_ports=True or --open-ports."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import re
 import traceback
 
 import cloudpickle
@@ -18,8 +17,14 @@ from spark_tf_runner.errors import ConfigError
 
 _MAX_TEXT = 1 << 16
 _MAX_PICKLE = 1 << 20
-_CONNECTION_ERRORS = {"UnavailableError", "AbortedError", "CancelledError"}
-_PEER_TROUBLE = re.compile("Collective ops is aborted|[Cc]oordination ?[Ss]ervice|Socket closed")
+# What TensorFlow's collectives and servers raise when a peer has gone.
+_CONNECTION_ERRORS = {
+    "AbortedError",
+    "CancelledError",
+    "DeadlineExceededError",
+    "InternalError",
+    "UnavailableError",
+}
 
 
 def _format(error: BaseException) -> str:
@@ -51,10 +56,8 @@ def describe(error: BaseException, rank: int) -> Failure:
         text = f"called sys.exit({error.code!r}) before the function returned."
         return Failure(Cause.DIED, text, rank, code, _format(error))
     from_tensorflow = type(error).__module__.startswith("tensorflow.")
-    if from_tensorflow and "Could not start gRPC server" in text:
-        return Failure(Cause.PORT_TAKEN, text, rank, traceback=_format(error))
     collateral = isinstance(error, PeerLostError) or (
-        from_tensorflow and (name in _CONNECTION_ERRORS or _PEER_TROUBLE.search(text) is not None)
+        from_tensorflow and name in _CONNECTION_ERRORS
     )
     if isinstance(error, MemoryError) or (from_tensorflow and name == "ResourceExhaustedError"):
         text += memory_limit_hint()

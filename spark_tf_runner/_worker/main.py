@@ -100,6 +100,7 @@ def _work(
         supervisor.wait_for_token(),
         lambda failure: supervisor.tell(messages.Failed(failure)),
         encrypts_tensors=spec.encrypt is not False,
+        ports=spec.ports,
     )
     versions = _import_libraries()
 

@@ -87,7 +87,7 @@ def _close_ports(job: Assignment, cluster: list[str], patches: Patches) -> Close
     spec = job.spec
     if not spec.open_ports and (spec.program.has_servers or not spec.topology.is_whole):
         availability.require(features.SERVERS)
-    closed = ClosedPorts(job.credentials, spec.open_ports, spec.ports, spec.start_timeout, patches)
+    closed = ClosedPorts(job.credentials, spec.open_ports, spec.start_timeout, patches)
     servers.install(closed, cluster, patches)
     return closed
 
@@ -114,7 +114,7 @@ def run(job: Assignment, pickled: PickledResult, patches: Patches) -> None:
     worker_state.saving.is_asked = supervisor.asked_to_save
     worker_state.saving.note_writing = lambda busy: supervisor.tell(messages.Writing(busy))
     scratch_files.install(job.files, patches)
-    backends.install(patches)
+    backends.install(worker_state, patches)
     downloads.install(f"{spec.claim} {spec.attempt}", patches)
     lambdas.install(patches)
     child_processes.keep_terminable()

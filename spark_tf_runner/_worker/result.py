@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from spark_tf_runner._protocol import Message
 from spark_tf_runner._protocol.framing import MAX_BYTES
-from spark_tf_runner._protocol.messages import Message, ResultChunk
+from spark_tf_runner._protocol.messages import ResultChunk
 from spark_tf_runner._protocol.spec import Spec
 from spark_tf_runner._storage.run_storage import RESULT, RunStorage
 from spark_tf_runner.errors import ConfigError

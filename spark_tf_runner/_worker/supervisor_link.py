@@ -11,10 +11,9 @@ import time
 import traceback
 
 from spark_tf_runner._base.activity import Activity
-from spark_tf_runner._protocol import messages
+from spark_tf_runner._protocol import Message, messages
 from spark_tf_runner._protocol.failure import users_frames
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import Message
 
 
 class SupervisorLink:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from spark_tf_runner import ConfigError
 from spark_tf_runner._base.options import Options
 from spark_tf_runner._driver import cluster_settings
-from spark_tf_runner._launch.spark import checks, resources
+from spark_tf_runner._launch.spark import checks, error_texts, resources
 from spark_tf_runner._launch.spark.resources import Cluster, TaskShape
 
 pytestmark = pytest.mark.fast
@@ -115,8 +115,8 @@ def test_each_of_sparks_ways_to_encrypt_is_noticed(key):
 )
 def test_a_container_killed_for_memory_names_the_overhead(reason):
     lost = "SparkException: ExecutorLostFailure (executor 1 exited) Reason: "
-    assert "spark.executor.memoryOverhead" in checks.explain(Exception(lost + reason)).message
-    assert "memoryOverhead" not in checks.explain(Exception(lost + "exit code 1370")).message
+    assert "spark.executor.memoryOverhead" in error_texts.explain(Exception(lost + reason)).message
+    assert "memoryOverhead" not in error_texts.explain(Exception(lost + "exit code 1370")).message
 
 
 @pytest.mark.parametrize(

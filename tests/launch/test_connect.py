@@ -180,6 +180,15 @@ def test_a_spark_ml_stage_fits_transforms_and_is_saved(spark, tmp_path):
 
 def test_an_elastic_run_takes_the_slots_that_there_are(spark, monkeypatch):
     # Beside other tests, Spark may need more than the usual 3 s for a stage that does nothing.
-    monkeypatch.setattr("spark_tf_runner._launch.tasks.launcher._SETTLING_SECONDS", 12)
+    monkeypatch.setattr("spark_tf_runner._launch.tasks.elastic._SETTLING_SECONDS", 12)
     runner = MirroredStrategyRunner(3, min_slots=1, start_timeout=60)
     assert runner.run(lambda: get_context().world_size) == 2
+
+
+@pytest.mark.sweep
+def test_a_server_may_hide_whether_it_allocates_dynamically(spark, monkeypatch):
+    is_dynamic = spark.conf.get("spark.dynamicAllocation.enabled", "false") == "true"
+    monkeypatch.setattr("spark_tf_runner._launch.spark.checks.is_dynamic", lambda settings: False)
+    runner = MirroredStrategyRunner(2)
+    assert runner.run(lambda: get_context().all_gather(get_context().rank)) == [0, 1]
+    assert ("ordinary tasks" in runner.last_run._state.launched_as) == is_dynamic

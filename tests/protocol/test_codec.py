@@ -10,16 +10,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_tf_runner._protocol import codec, events, messages
+from spark_tf_runner._protocol import Message, codec, events, messages
 
 pytestmark = pytest.mark.fast
 # A digest of the names and types of all fields, for each version of the protocol.
-SHAPES = {2: "c4c98304a618", 3: "8acd576a12ed", 4: "61876e24a821"}
+SHAPES = {2: "c4c98304a618", 3: "8acd576a12ed", 4: "61876e24a821", 5: "9993fb17139d"}
+MESSAGES = [each for each in codec.CLASSES.values() if issubclass(each, Message)]
 
 
 def values_of(kind):
     """A strategy for a type that a message can hold."""
     parts = typing.get_args(kind)
+    if kind is events.Event:
+        return st.one_of(*map(values_of, kind.__subclasses__()))
     if dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
         fields = {each.name: values_of(hints[each.name]) for each in dataclasses.fields(kind)}
@@ -35,7 +38,7 @@ def values_of(kind):
     return st.from_type(kind)
 
 
-@pytest.mark.parametrize("kind", typing.get_args(messages.Message), ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", MESSAGES, ids=lambda kind: kind.__name__)
 @settings(max_examples=3)
 @given(st.data())
 def test_a_message_comes_back_equal(kind, data):

@@ -123,6 +123,17 @@ def shuffled_dataset_and_validation_steps(trial):
     return trial.fit(net(), rows, validation_data=held_out, validation_steps=2)
 
 
+@case()
+def text_files_in_a_shuffled_order(trial):
+    tf, _ = small_models.load()
+    for at in range(8):
+        rows = np.c_[X, Y][4 * at : 4 * at + 4]
+        np.savetxt(f"{get_context().scratch_dir}/{at}.csv", rows, delimiter=",")
+    files = tf.data.Dataset.list_files(f"{get_context().scratch_dir}/*.csv")
+    values = tf.data.TextLineDataset(files).map(lambda line: tf.io.decode_csv(line, [0.0] * 5))
+    return trial.fit(net(), values.map(lambda *x: (tf.stack(x[:4]), x[4][None])).batch(8))
+
+
 @case(at_step=0)
 def repeated_dataset(trial):
     return trial.fit(net(), stream().shuffle(38).repeat().batch(8), steps_per_epoch=3)

@@ -63,6 +63,18 @@ def scheduled(**params):
     return callbacks
 
 
+def stopping_by_a_score(sign):
+    def add_score(epoch, values):  # The logs need not be called so.
+        values["score"] = sign * values["loss"]
+
+    def callbacks():
+        kinds = small_models.load()[1].callbacks
+        stopping = kinds.EarlyStopping("score", mode="min")
+        return [kinds.LambdaCallback(on_epoch_end=add_score), stopping]
+
+    return callbacks
+
+
 def with_rate(rate):
     return lambda: small_models.dense(small_models.load()[1].optimizers.SGD(rate))
 
@@ -73,6 +85,7 @@ def with_rate(rate):
         ({}, {"build": lambda: small_models.dense(units=2)}, "Dense.units was 1 and is now 2"),
         ({}, {"build": with_rate(0.2)}, "SGD.learning_rate was 0.1 and is now 0.2"),
         ({"more": scheduled(rate=0.1)}, {"more": scheduled(rate=0.2)}, "params has changed"),
+        ({"more": stopping_by_a_score(1)}, {"more": stopping_by_a_score(-1)}, "sign was 1"),
         ({}, {"batch_size": 4}, "the batch size of the input was 8 and is now 4"),
         ({}, {"data": lambda: (X[1:], Y[1:])}, "rows of the input was 32 and is now 31"),
         ({}, {"data": lambda: (X, -Y)}, "the content of the input has changed"),

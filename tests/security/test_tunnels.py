@@ -48,7 +48,7 @@ def closed(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     with Patches() as patches:
         failures = queue.SimpleQueue()
-        made = closed_ports.ClosedPorts(Credentials("t", failures.put), False, "", 10, patches)
+        made = closed_ports.ClosedPorts(Credentials("t", failures.put), False, 10, patches)
         made.failures = failures
         yield made
 
@@ -78,9 +78,12 @@ def test_a_server_cannot_get_around_the_gate_by_ipv6(port):
         )
 
 
-def test_a_port_in_use_is_not_shared(port):
-    with socket.create_server(("", port), reuse_port=True), pytest.raises(gate.PortTakenError):
-        gate.open_gate(port)
+@pytest.mark.parametrize("are_open", [False, True])
+def test_a_port_in_use_is_not_shared(closed, port, are_open):
+    closed.are_open = are_open
+    taken = pytest.raises(gate.PortTakenError, match=f"needs port {port}")
+    with socket.create_server(("", port), reuse_port=True), taken:
+        closed.close(port, ())
 
 
 def test_a_kernel_that_ignores_the_gates_program_stops_the_run(port, monkeypatch):

@@ -140,7 +140,6 @@ def test_a_failed_run_leaves_only_whole_state(storage, tmp_path):
     claim, whole = claims.Claim(storage, "a"), ["a.3.zip", "a.3.zip.done", "b.zip"]
     for name in [*whole, "a.4.zip", "b.1.zip", "b.zip.partial", "a.1.probe"]:
         storage.put(name, b"\n")
-    (tmp_path / "spark-tf-runner-run.running").touch()
     assert claim.release(keep_state=True)
     assert (sorted(storage.names()), os.listdir(tmp_path)) == (whole, ["spark-tf-runner-run"])
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import resource
 import shutil
 import signal
 import sys
@@ -39,6 +40,18 @@ def on_rank_1(action):
 
 def test_the_run_returns_the_result_of_rank_0():
     assert two_workers().run(lambda base: base + get_context().rank, base=7) == 7
+
+
+def test_a_death_under_sparks_limit_on_memory_names_that_setting():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, before[1]))
+    try:
+        with pytest.raises(
+            TrainingError, match=r"1048576 MiB, as spark\.executor\.pyspark\.memory"
+        ):
+            two_workers().run(on_rank_1(os.abort))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def test_a_result_larger_than_a_frame_arrives_on_the_live_channel():

@@ -163,7 +163,7 @@ class Finisher:
         return False
 
     def _shapes_of(self, row: Sequence[Values]) -> tuple[tf.TensorShape, ...]:
-        """Those of the finished row. If `map_row` fails on it, this raises an error that names it."""
+        """Those of the finished row. If `map_row` fails on it, the error names the row."""
         try:
             return tuple(each.shape for each in tf.nest.flatten(self._run(self._components(row))))
         except tf.errors.OpError as error:

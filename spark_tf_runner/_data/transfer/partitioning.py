@@ -30,14 +30,6 @@ _PIECES = 1024  # The most pieces in which the driver fetches one partition.
 
 def check_columns(name: str, dataframe: DataFrame) -> None:
     """Raise a ConfigError if Spark cannot hand this DataFrame over as Arrow batches."""
-    try:
-        import pandas  # noqa: F401
-        import pyarrow  # noqa: F401
-    except ImportError as error:
-        raise ConfigError(
-            f"Spark needs pandas and pyarrow to hand over {name}: {error}. "
-            "Install both on the driver and the executors."
-        ) from None
     if not dataframe.columns:
         raise ConfigError(f"{name} is a DataFrame without columns. Select those that you need.")
 

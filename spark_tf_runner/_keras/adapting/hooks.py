@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from spark_tf_runner._base.per_thread import PerThread
 from spark_tf_runner._input.rows import DIVISION_ATTRIBUTE, Division, shard_reads
 from spark_tf_runner._keras.adapting import sources, statistics
 from spark_tf_runner._keras.adapting.sources import Merge
@@ -26,9 +26,6 @@ class _Call:
 
     peers: PeerGroup | None = None
     merge: Merge = Merge.FIRST
-
-
-_current = PerThread[_Call]()
 
 
 def _is_a(layer: object, name: str) -> bool:
@@ -82,6 +79,7 @@ def _is_keras3(layer: object) -> bool:
 
 def _adapt(
     worker: WorkerState,
+    under_way: list[_Call],
     original: Callable[..., None],
     layer: Any,
     /,
@@ -93,7 +91,8 @@ def _adapt(
         return original(layer, *args, **kwargs)
     given = inspect.signature(original).bind(layer, *args, **kwargs)
     name = list(given.arguments)[1]
-    call, data, steps = _current.value, given.arguments[name], given.arguments.get("steps")
+    call = under_way[-1] if under_way else None
+    data, steps = given.arguments[name], given.arguments.get("steps")
     if not (call or worker.links or shard_reads.most_rows or hasattr(data, DIVISION_ATTRIBUTE)):
         return original(layer, *args, **kwargs)  # Each rank may be training a model of its own.
     # Counts are exact however the rows are divided, and the other statistics are not.
@@ -116,7 +115,9 @@ def _adapt(
     if has_moments and _is_keras3(layer):
         data, read = _counting(data)
     given.arguments[name] = data
-    with _current.set_to(call), worker.activity.compiling():
+    under_way.append(call)
+    with contextlib.ExitStack() as stack, worker.activity.compiling():
+        stack.callback(under_way.pop)
         original(*given.args, **given.kwargs)
         if has_moments and layer.input_mean is None:
             count = statistics.merge_moments(layer, read(), peers, call.merge)
@@ -124,18 +125,22 @@ def _adapt(
                 layer.count.assign(int(count))
 
 
-def _before_finishing(
-    merge_into: Callable[[Any, PeerGroup, Merge], None], original: Callable[[Any], None], layer: Any
-) -> None:
-    if (call := _current.value) and call.peers is not None and tf.executing_eagerly():
-        merge_into(layer, call.peers, call.merge)
-    original(layer)
-
-
 def install(package: str, worker: WorkerState, patches: Patches) -> None:
-    patches.wrap(registry.ADAPT.for_keras(package), functools.partial(_adapt, worker))
+    under_way: list[_Call] = []  # The innermost is the last.
+
+    def before_finishing(
+        merge_into: Callable[[Any, PeerGroup, Merge], None],
+        original: Callable[[Any], None],
+        layer: Any,
+    ) -> None:
+        for call in under_way[-1:]:
+            if call.peers is not None and tf.executing_eagerly():
+                merge_into(layer, call.peers, call.merge)
+        original(layer)
+
+    patches.wrap(registry.ADAPT.for_keras(package), functools.partial(_adapt, worker, under_way))
     for entry, merge_into in (
         (registry.FINISHING_A_VOCABULARY, statistics.merge_vocabulary),
         (registry.FINISHING_QUANTILES, statistics.merge_quantiles),
     ):
-        patches.wrap(entry.for_keras(package), functools.partial(_before_finishing, merge_into))
+        patches.wrap(entry.for_keras(package), functools.partial(before_finishing, merge_into))

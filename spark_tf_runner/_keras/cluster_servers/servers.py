@@ -24,7 +24,7 @@ def install(closed: ClosedPorts, given: Collection[str], patches: Patches) -> No
     """`given` are the cluster's addresses, as the run or the user has laid it out."""
 
     def free_port(ip: str) -> int:
-        with ports.reserve(ip, closed.allowed) as reserved:
+        with ports.reserve(ip, closed.credentials.ports) as reserved:
             return int(reserved.getsockname()[1])
 
     def with_closed_port(server: tf.train.ServerDef) -> tf.train.ServerDef:

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from spark_tf_runner._keras.adapter import JIT_ATTRIBUTE
 from spark_tf_runner._keras.compat import fused_adam, keras3_sparse_adam, optimizers
-from spark_tf_runner._keras.files import saving
 from spark_tf_runner._keras.step import batch_norm
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
@@ -83,7 +82,6 @@ def install(worker: WorkerState, patches: Patches) -> None:
     patches.wrap(registry.KERAS_LOSSES.for_keras("keras"), scopes.as_one_process)
     patches.wrap(registry.KERAS3_NEXT_SEED, _next_seed)
     patches.wrap(registry.KERAS3_COMPILE, _compile)
-    patches.wrap(registry.KERAS3_SAVE_FILE, saving.whole_file)
 
 
 def prepare_step(model: keras.Model, found: list[keras.Optimizer], patches: Patches) -> None:

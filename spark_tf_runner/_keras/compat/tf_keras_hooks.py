@@ -9,7 +9,6 @@ import tensorflow as tf
 import tf_keras as keras
 
 from spark_tf_runner._keras.compat import optimizers
-from spark_tf_runner._keras.files import saving
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import Patches, registry
 from spark_tf_runner._strategy import scopes
@@ -52,5 +51,3 @@ def install(worker: WorkerState, patches: Patches) -> None:
     patches.wrap(registry.TF_KERAS_APPLY, functools.partial(_apply, worker))
     patches.wrap(registry.KERAS_LOSSES.for_keras("tf_keras"), scopes.as_one_process)
     patches.wrap(registry.TF_KERAS_RNN, scopes.as_one_process)
-    patches.wrap(registry.TF_KERAS_SAVE_FILE, saving.whole_file)
-    patches.wrap(registry.TF_KERAS_SAVED_MODEL, saving.whole_folder)

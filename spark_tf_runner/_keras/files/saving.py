@@ -98,7 +98,8 @@ def install(patches: Patches) -> None:
     patches.wrap(registry.SAVED_MODEL, whole_folder)
 
 
-def install_for_tf_keras(patches: Patches) -> None:
-    """Treat the HDF5 files of tf-keras like its `.keras` files."""
-    patches.wrap(registry.TF_KERAS_HDF5_FILE, whole_file)
-    patches.wrap(registry.TF_KERAS_LEGACY_WEIGHTS, _whole_file_if_hdf5)
+def install_for(package: str, patches: Patches) -> None:
+    """Do the same for the files of one Keras package."""
+    patches.wrap(registry.MODEL_FILES.for_keras(package), whole_file)
+    patches.wrap(registry.TF_KERAS_SAVED_MODEL.for_keras(package), whole_folder)
+    patches.wrap(registry.TF_KERAS_LEGACY_WEIGHTS.for_keras(package), _whole_file_if_hdf5)

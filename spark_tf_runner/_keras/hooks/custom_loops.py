@@ -48,8 +48,8 @@ def _install_calls(worker: WorkerState, patches: Patches) -> None:
         worker.activity.beat()
         try:
             return original(function, *args, **kwargs) if direct is None else direct()
-        except tf.errors.OpError as error:
-            exchange.collective.raise_if_cause_of(error)
+        except tf.errors.OpError:
+            exchange.collective.raise_own_error()
             if _SUMS in vars(function) or exchange.traced != traced_before:
                 exchange.collective.transport.note_failed_step()
             raise

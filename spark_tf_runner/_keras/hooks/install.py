@@ -57,8 +57,7 @@ def install(worker: WorkerState, patches: Patches) -> None:
 
         model_methods.install(keras, worker, patches)
         csv_logs.install(keras.__name__, patches)
-        if keras.__name__ == "tf_keras":
-            saving.install_for_tf_keras(patches)
+        saving.install_for(keras.__name__, patches)
 
     patches.enter_context(availability.warnings_to(warn))
     for module in (linking, activity, runtime_settings, custom_loops):

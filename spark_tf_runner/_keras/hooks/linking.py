@@ -60,7 +60,7 @@ def _transport(peers: PeerGroup, address: str, worker: WorkerState) -> Mesh | Re
     if peers.rank == 0:
         worker.warn_once(
             "Some workers cannot reach each other, so gradients take the slower way through rank "
-            f"0. Allow TCP between their hosts on {ports.describe(ports.of_this_worker())}."
+            f"0. Allow TCP between their hosts on {ports.describe(peers.credentials.ports)}."
         )
     return Relay(peers)
 

@@ -148,9 +148,9 @@ class StepRunner:
             trace, call = self._calls[key]
             try:
                 results = call(arrivals.inputs(batch, rows, replicas, what))
-            except tf.errors.OpError as error:
+            except tf.errors.OpError:
                 if collective is not None:
-                    collective.raise_if_cause_of(error)
+                    collective.raise_own_error()
                 raise
         self._logs = (trace.traced.structured_outputs, results)
         self.has_run = True

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from spark_tf_runner._launch.base import Job
-from spark_tf_runner._launch.spark import checks, private
+from spark_tf_runner._launch.spark import error_texts, private
+from spark_tf_runner._protocol import Message
 from spark_tf_runner._protocol.failure import Failure
-from spark_tf_runner._protocol.messages import Message
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -66,7 +66,7 @@ class SparkJob(Job):
         except JobFailure as error:
             self.failure, self.returned = error.failure, error.returned
         except Exception as error:
-            self.failure = checks.explain(error)
+            self.failure = error_texts.explain(error)
         finally:
             self.ended.set()
 

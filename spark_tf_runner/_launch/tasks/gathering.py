@@ -17,9 +17,9 @@ from spark_tf_runner._launch.tasks import task
 from spark_tf_runner._launch.tasks.meeting import Meeting
 from spark_tf_runner._launch.tasks.stage import Stage
 from spark_tf_runner._launch.tasks.turns import Turn
-from spark_tf_runner._protocol import messages, ports
+from spark_tf_runner._protocol import Message, messages, ports
 from spark_tf_runner._protocol.failure import Cause, Failure
-from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup, Message
+from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup
 from spark_tf_runner.errors import ConfigError
 
 _CLOSING_SECONDS = 5

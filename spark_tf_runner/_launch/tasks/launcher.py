@@ -26,9 +26,9 @@ from spark_tf_runner._launch.tasks import single_machine, stage, task
 from spark_tf_runner._launch.tasks.gathering import Caller, Gathering
 from spark_tf_runner._launch.tasks.slot_watch import SlotWatch
 from spark_tf_runner._launch.tasks.turns import Turn
-from spark_tf_runner._protocol import net, ports
-from spark_tf_runner._protocol.failure import Cause
-from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup, Message
+from spark_tf_runner._protocol import Message, net, ports
+from spark_tf_runner._protocol.failure import Cause, Failure
+from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup
 from spark_tf_runner._protocol.spec import Program, Spec, UserCode
 from spark_tf_runner.errors import ConfigError, TrainingError
 
@@ -36,9 +36,6 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 _MORE_SLOTS = "Ask for fewer, add executors, raise start_timeout, or pass local_mode=True."
-# How long an elastic run waits for all its slots: where they are there or not, and where they come
-# on demand.
-_SETTLING_SECONDS, _GROWING_SECONDS = 3.0, 60.0
 _advised: set[tuple[str, str]] = set()  # Each application hears each kind of advice once.
 
 
@@ -95,10 +92,8 @@ class SparkLauncher(Launcher):
             self._shape = resources.task_shape(settings, options, self._cluster)
         super().__init__(size_policy.plan_tasks(demand, self._shape.gpus), dataframes)
         self.result_limit, self.encrypts = checks.result_limit(settings), checks.encrypts(settings)
-        self._demand, self._watch = demand, SlotWatch(spark)
-        self._tasks = self._most_tasks = self._fewest_tasks = len(self.plan.roles)
-        if options.min_slots is not None:
-            self._fewest_tasks = math.ceil(options.min_slots / max(self._shape.gpus, 1))
+        self._watch = SlotWatch(spark)
+        self._tasks = self._fewest_tasks = len(self.plan.roles)
         self._started_at: float | None = None
         self._stage = stage.Stage(spark, is_barrier=True, profile=None)
         self._gathering: Gathering | None = None
@@ -129,7 +124,6 @@ class SparkLauncher(Launcher):
         self._cleanup.enter_context(private.interrupt_cancels_nothing())
         self._turn = Turn(self.application, options.start_timeout)
         self._cleanup.callback(self._turn.close)
-        self._cleanup.callback(self._watch.forget_slots)
         if self._cluster.is_dynamic:
             self._use_ordinary_tasks()
 
@@ -169,58 +163,8 @@ class SparkLauncher(Launcher):
             return None
         return checks.too_few_slots(self._settings, self._options.cpus_per_slot, self._tasks, have)
 
-    def _free_slots(self) -> int:
-        return (self._slots() or 0) - private.running_tasks(self._spark.sparkContext)
-
-    def _resize(self, tasks: int) -> None:
-        self.plan = size_policy.plan_within(self._demand, self._shape.gpus, tasks)
-        self._tasks = len(self.plan.roles)
-        if self._gathering is not None:
-            self._gathering.resize(self._tasks)
-
-    def _take_what_there_is(self, may_wait: Callable[[], bool]) -> None:
-        """Size an elastic run's next attempt. It then waits for those slots as any other does."""
-        self._watch.forget_slots()
-        self._resize(self._most_tasks)
-        may_grow = self._gathering is not None and self._started_at is None
-        patience = _GROWING_SECONDS if may_grow else _SETTLING_SECONDS
-        patience = min(patience, self._options.start_timeout / 2)
-
-        def for_a_while() -> Callable[[], bool]:
-            until = time.monotonic() + patience
-            return lambda: may_wait() and time.monotonic() < until
-
-        if self._connect:  # The only way to count there is to try.
-            while self._tasks > self._fewest_tasks and not self._try_empty_stage(for_a_while()):
-                patience = min(patience, _SETTLING_SECONDS)
-                self._resize(max(self._fewest_tasks, self._tasks - 1 - self._tasks // 8))
-            return
-        if may_grow and self._try_empty_stage(for_a_while()):
-            return
-        patience = min(patience, _SETTLING_SECONDS)
-        is_patient = for_a_while()
-        # After a failure, only the slots that the last attempt is giving back are worth a wait.
-        expected = self._most_tasks if self._started_at is None else self._slots() or 0
-        while self._free_slots() < min(expected, self._most_tasks) and is_patient():
-            pass
-        self._resize(max(self._fewest_tasks, self._free_slots()))
-
-    def has_shrunk(self) -> bool:
-        if (
-            self._connect
-            or self._tasks == self._fewest_tasks
-            or not self._watch.is_time_for("lost")
-        ):
-            return False
-        return self._shortage() is not None
-
-    def can_grow(self) -> bool:
-        if self._tasks == self._most_tasks or self._options.storage_path is None:
-            return False
-        if self._connect or self._gathering is not None:
-            beside = replace(self._stage, is_barrier=False)
-            return self._watch.has_run_beside(beside, self._most_tasks - self._tasks)
-        return self._watch.counts_free_slots(self._free_slots)
+    def _choose_size(self, may_wait: Callable[[], bool]) -> None:
+        """An elastic run sizes its next attempt here, and then waits for those slots."""
 
     def expects_a_loss(self) -> bool:
         return self._watch.another_is_leaving()
@@ -235,8 +179,7 @@ class SparkLauncher(Launcher):
                 raise ConfigError(self.why_no_slots())
             return not cancel.wait(0.1) and time.monotonic() < (deadline or math.inf)
 
-        if self._fewest_tasks < self._most_tasks:
-            self._take_what_there_is(lambda: keep_waiting(is_out_of_time=False))
+        self._choose_size(lambda: keep_waiting(is_out_of_time=False))
         told, allowed = False, self._options.start_timeout
         while (shortage := self._shortage()) is not None:
             if self._gathering is not None:
@@ -271,13 +214,15 @@ class SparkLauncher(Launcher):
                     return False
         finally:
             job.cancel()
-        if job.failure is not None and job.failure.message == checks.REFUSED_BARRIER:
-            self._use_ordinary_tasks()  # A managed Connect server has hidden the setting.
-            return self._try_empty_stage(keep_waiting)
-        if job.failure is not None and job.failure.cause == Cause.CONFIG:
-            raise ConfigError(job.failure.message)
-        if job.failure is not None and job.failure.cause == Cause.CANCELLED:
-            raise TrainingError(job.failure.message)
+        match job.failure:
+            case Failure(Cause.CONFIG, message):
+                raise ConfigError(message)
+            case Failure(Cause.CANCELLED, message):
+                raise TrainingError(message)
+            case Failure() if self._connect and self._gathering is None:
+                # A managed server may hide its dynamic allocation, and refuse barrier stages.
+                self._use_ordinary_tasks()
+                return self._try_empty_stage(keep_waiting)
         return True
 
     def _advise(self) -> None:

@@ -50,8 +50,9 @@ class Meeting:
         self._dismissal: messages.Dismissed | None = None
         self._is_closed = False
         self.is_complete = False
-        credentials = Credentials(setup.token)  # A connection that breaks counts as a lost rank.
-        self._listener = auth_socket.Listener(setup.ip, credentials, self._serve, setup.ports)
+        # Nothing needs to be reported, since a connection that breaks counts as a lost rank.
+        credentials = Credentials(setup.token, ports=setup.ports)
+        self._listener = auth_socket.Listener(setup.ip, credentials, self._serve)
         self.port = self._listener.port
         self._ticker = liveness.Ticker(self._tick)
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from spark_tf_runner._protocol import auth_socket, codec, messages, net, python_command
+from spark_tf_runner._protocol import Message, auth_socket, codec, messages, net, python_command
 from spark_tf_runner._protocol.failure import Cause, Failure
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import MeetingPlace, Message
+from spark_tf_runner._protocol.messages import MeetingPlace
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._supervisor.warm import process_table
 

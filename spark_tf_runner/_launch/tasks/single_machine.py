@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from spark_tf_runner._base.options import Options
 from spark_tf_runner._launch import machine
 from spark_tf_runner._launch.size_policy import Demand
-from spark_tf_runner._launch.spark import checks, private
+from spark_tf_runner._launch.spark import error_texts, private
 from spark_tf_runner._launch.tasks import task
 from spark_tf_runner._launch.tasks.stage import Stage
 from spark_tf_runner._protocol.messages import MachineGpus
@@ -24,7 +24,7 @@ def _of_the_server(spark: SparkSession, application: str) -> list[str]:
         try:
             (found,) = Stage(spark, is_barrier=False, profile=None).run(task.listing_gpus(), 1)
         except Exception as error:
-            raise ConfigError(checks.explain(error).message) from None
+            raise ConfigError(error_texts.explain(error).message) from None
         assert isinstance(found, MachineGpus)
         _of_connect_servers[application] = found.gpus
     return _of_connect_servers[application]

@@ -1,15 +1,11 @@
-"""Watching, while a run trains, for executors that Spark takes away and for slots that come."""
+"""Watching, while a run trains, for executors that Spark takes away or does not bring back."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from spark_tf_runner._launch.spark import private
-from spark_tf_runner._launch.spark.job import SparkJob
-from spark_tf_runner._launch.tasks import task
-from spark_tf_runner._launch.tasks.stage import Stage
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -22,8 +18,6 @@ class SlotWatch:
         self._spark, self._is_connect = spark, private.is_connect(spark)
         self._leaving: set[str] = set()
         self._looked_at: dict[str, float] = {}
-        self._is_free = False
-        self._probe: SparkJob | None = None
         self._idle_since: float | None = None
 
     def is_time_for(self, question: str) -> bool:
@@ -49,23 +43,3 @@ class SlotWatch:
 
     def forget_idle_time(self) -> None:
         self._idle_since = None
-
-    def counts_free_slots(self, count: Callable[[], int]) -> bool:
-        if self.is_time_for("free"):
-            self._is_free = count() > 0
-        return self._is_free
-
-    def has_run_beside(self, stage: Stage, tasks: int) -> bool:
-        """Whether tasks that do nothing have found a slot.
-
-        Spark Connect does not count slots, and dynamic allocation adds them only for waiting tasks.
-        """
-        if self._probe is None:
-            entry = task.only_meeting(0, None)
-            self._probe = SparkJob(self._spark, lambda: stage.run(entry, tasks), granted=True)
-        return self._probe.ended.is_set() and self._probe.failure is None
-
-    def forget_slots(self) -> None:
-        probe, self._probe, self._is_free = self._probe, None, False
-        if probe is not None:
-            probe.cancel()

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from spark_tf_runner._data.transfer import partitioning
-from spark_tf_runner._launch.spark import checks, private
+from spark_tf_runner._launch.spark import checks, error_texts, private
 from spark_tf_runner._launch.spark.resources import TaskShape
 from spark_tf_runner._launch.tasks.task import TaskCall, make_task
-from spark_tf_runner._protocol import framing
-from spark_tf_runner._protocol.messages import Message
+from spark_tf_runner._protocol import Message, framing
 from spark_tf_runner.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def profile_for(
 
     is_connect, key = private.is_connect(spark), (application, shape, gpu_name)
     if is_connect and spark.version.startswith("3."):
-        raise ConfigError(checks.no_profile("Spark Connect has them only from Spark 4 on."))
+        raise ConfigError(error_texts.no_profile("Spark Connect has them only from Spark 4 on."))
     with _PROFILES_LOCK:
         if key not in _profiles:
             requests = TaskResourceRequests().cpus(shape.cpus)
@@ -66,7 +65,7 @@ def profile_for(
                 else:  # This is where Spark checks a profile.
                     spark.sparkContext.emptyRDD().withResources(profile)
             except Exception as error:
-                raise ConfigError(checks.no_profile(checks.gist(error))) from None
+                raise ConfigError(error_texts.no_profile(error_texts.gist(error))) from None
             _profiles[key] = profile
         return _profiles[key]
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from spark_tf_runner._base.gpu_facts import usable
 from spark_tf_runner._base.slots import choose_gpus
-from spark_tf_runner._launch.spark import checks, private, version_check
+from spark_tf_runner._launch.spark import error_texts, private, version_check
 from spark_tf_runner._launch.tasks import meeting_link
-from spark_tf_runner._protocol import codec, framing, messages, net
-from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup, Message
+from spark_tf_runner._protocol import Message, codec, framing, messages, net
+from spark_tf_runner._protocol.messages import MeetingPlace, MeetingSetup
 from spark_tf_runner._protocol.spec import Spec, UserCode
 from spark_tf_runner._supervisor.supervisor import supervise
 from spark_tf_runner._supervisor.task_slot import TaskSlot
@@ -89,7 +89,7 @@ def make_task(entry: TaskCall, *, is_barrier: bool, arrow: bool) -> Task:
 
     Until then it cannot use this package, so it holds only plain data and imports what it needs.
     """
-    name, arguments, mark = entry.name, entry.arguments, checks.CANNOT_START
+    name, arguments, mark = entry.name, entry.arguments, error_texts.CANNOT_START
     check, version = _by_value(version_check.problem_on_executor), version_check.own_version()
 
     def task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch | bytes]:

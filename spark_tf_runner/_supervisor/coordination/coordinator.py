@@ -11,10 +11,9 @@ from __future__ import annotations
 import threading
 import time
 
-from spark_tf_runner._protocol import auth_socket, messages
+from spark_tf_runner._protocol import Message, auth_socket, messages
 from spark_tf_runner._protocol.failure import OUT_OF_TIME, Cause, Failure
 from spark_tf_runner._protocol.framing import Channel
-from spark_tf_runner._protocol.messages import Message
 from spark_tf_runner._protocol.spec import Spec
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._supervisor.coordination import liveness
@@ -34,7 +33,7 @@ class Coordinator:
         self._ending: messages.Finish | messages.Stop | None = None
         self._began = time.monotonic()
         self._stalls = StallWatch(spec)
-        self._listener = auth_socket.Listener(ip, credentials, self._serve, spec.ports)
+        self._listener = auth_socket.Listener(ip, credentials, self._serve)
         self.port = self._listener.port
         self._ticker = liveness.Ticker(self._tick)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from spark_tf_runner._protocol import auth_socket, messages, net, ports
-from spark_tf_runner._protocol.messages import Message
+from spark_tf_runner._protocol import Message, auth_socket, messages, net, ports
 from spark_tf_runner._protocol.spec import Spec
 from spark_tf_runner._protocol.tls import Credentials
 from spark_tf_runner._supervisor.coordination import liveness

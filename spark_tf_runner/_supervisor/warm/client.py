@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from spark_tf_runner._protocol import codec, messages, net, python_command
+from spark_tf_runner._protocol import Message, codec, messages, net, python_command
 from spark_tf_runner._protocol.framing import Channel
 from spark_tf_runner._supervisor.warm import address, process_table, server
 
@@ -119,7 +119,7 @@ class ForkClient:
 
 
 def _send(
-    connection: socket.socket, key: str, request: messages.Message, descriptors: Sequence[int]
+    connection: socket.socket, key: str, request: Message, descriptors: Sequence[int]
 ) -> None:
     if not net.is_own_user(connection):
         raise ConnectionError("Another user holds the fork server's address.")

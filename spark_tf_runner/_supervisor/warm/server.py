@@ -21,7 +21,7 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from spark_tf_runner._protocol import codec, messages, net
+from spark_tf_runner._protocol import Message, codec, messages, net
 from spark_tf_runner._protocol.framing import Channel
 from spark_tf_runner._supervisor import reaper
 from spark_tf_runner._supervisor.warm import import_record, process_table
@@ -157,7 +157,7 @@ class _Server:
         connection.close()
         return False
 
-    def _read(self, connection: socket.socket, descriptors: list[int]) -> messages.Message | None:
+    def _read(self, connection: socket.socket, descriptors: list[int]) -> Message | None:
         """The request, if it comes from this user and application."""
         if not net.is_own_user(connection):
             return None

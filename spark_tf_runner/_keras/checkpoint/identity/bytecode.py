@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import inspect
 import itertools
 import types
 import zlib
@@ -44,6 +45,7 @@ class Code:
         members: Only those of the attributes and keyword arguments.
         assigned: The attributes that it sets on other objects than its first argument.
         operations: The kinds of its instructions.
+        uses_last_parameter: Whether it does. A hook of a callback gets the logs there.
     """
 
     digest: int = 0
@@ -52,6 +54,7 @@ class Code:
     members: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     operations: set[str] = field(default_factory=set)
+    uses_last_parameter: bool = False
 
 
 def names_of(code: types.CodeType, each: dis.Instruction) -> tuple[str, ...]:
@@ -148,6 +151,10 @@ def _add(
 def read_part(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Code:
     found = Code()
     _add(code, instructions, code.co_freevars, {}, found)
+    positional, star, stars = inspect.getargs(code)
+    found.uses_last_parameter = not found.words.isdisjoint(
+        filter(None, [*positional[-1:], star, stars])
+    )
     return found
 
 

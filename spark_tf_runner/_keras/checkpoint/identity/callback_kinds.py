@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import types
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ _WATCHING = frozenset(
     """BackupAndRestore BaseLogger CSVLogger Callback History LambdaCallback ModelCheckpoint
     MonitorCallback ProgbarLogger RemoteMonitor TensorBoard TerminateOnNaN""".split()  # noqa: SIM905
 )
+_OF_A_HOOK = re.compile(r"\._?on_")  # Keras names them so, as in `on_epoch_end`.
 _STORES = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SLICE", "STORE_SUBSCR"}
 
 
@@ -30,6 +32,7 @@ class Known:
         alias: The same by its code, which stays when it is renamed or others are added.
         has_users_code: Whether it is more than one of Keras's own.
         words, assigned: Those of all the code within its reach; see `bytecode.Code`.
+        sees_logs: Whether one of its hooks uses the logs.
         acts: Whether it may change the training.
     """
 
@@ -44,6 +47,8 @@ class Known:
         self.has_users_code = bool(code)
         self.words = {word for each in code for word in each.words}
         self.assigned = {word for each in code for word in each.assigned}
+        hooks = references.code_in(x for x in self.places if _OF_A_HOOK.search(x.path))
+        self.sees_logs = any(each.uses_last_parameter for each in hooks)
         self._stores = {x for each in code for x in each.operations} & _STORES
         # The file of the best model is usually loaded again after the fit.
         chooses = bool(getattr(callback, "save_best_only", False))
@@ -54,7 +59,7 @@ class Known:
 
     def may_write_to(self, shared: set[Hashable], *, logs_are_read: bool) -> bool:
         fills = bool(self._stores & {"STORE_SLICE", "STORE_SUBSCR"})
-        if logs_are_read and "logs" in self.words and (fills or "update" in self.words):
+        if logs_are_read and self.sees_logs and (fills or self.words & {"setdefault", "update"}):
             return True
         writes = bool(self._stores or self.words & bytecode.FILLING)
         rebinds = bool(self._stores & {"STORE_DEREF", "STORE_GLOBAL"})
@@ -89,7 +94,7 @@ def sort(callbacks: Sequence[Callback], keras: ModuleType, inputs: Sequence[obje
     for _ in known:
         acting = [each for each in known if each.acts]
         shared.update(*(_changeable(each.places) for each in acting))
-        reads = any("logs" in x.words or hasattr(x.callback, "monitor") for x in acting)
+        reads = any(x.sees_logs or hasattr(x.callback, "monitor") for x in acting)
         for each in known:
             each.acts = each.acts or each.may_write_to(shared, logs_are_read=reads)
     return known
