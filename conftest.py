@@ -16,6 +16,7 @@ from hypothesis import settings
 
 from spark_tf_runner._driver import live_channel
 from spark_tf_runner._protocol import auth_socket
+from spark_tf_runner._supervisor.warm import client
 from spark_tf_runner.testing import local_cluster
 
 pytest_plugins = ["tests.fast_guard"]
@@ -90,6 +91,15 @@ def spark(clusters):
 def no_spark(clusters):
     """Stops this process's Spark, for tests that start one by other means."""
     clusters.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_servers_stay(request):
+    """Tests change their settings all the time, and each new fork server imports TensorFlow."""
+    is_the_subject = request.module.__name__.endswith("test_keep_warm")
+    keeping = mock.patch.object(client, "_retire_if_idle")
+    with contextlib.nullcontext() if is_the_subject else keeping:
+        yield
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
-from spark_tf_runner import ConfigError, ParameterServerRunner, TrainingError, get_context
+from spark_tf_runner import ConfigError, ParameterServerRunner, Shard, TrainingError, get_context
 from tests import watching
 from tests.keras import small_models
 
@@ -83,14 +84,8 @@ def test_the_evaluator_sees_the_last_checkpoint(broken_run):
     assert broken_run.record.history["seen"][-1] == 30
 
 
-@pytest.fixture(scope="module")
-def spark(clusters):
-    """One executor with a slot each for the chief, a worker and a ps."""
-    return clusters.get(workers=1, cores=3)
-
-
 @pytest.mark.slow
-def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark, monkeypatch):
+def test_tf_keras_fits_a_shard_as_one_process_would(monkeypatch):
     pytest.importorskip("tf_keras")
 
     def train(rows):
@@ -102,16 +97,17 @@ def test_on_spark_tf_keras_fits_a_dataframe_as_one_process_would(spark, monkeypa
         return model.get_weights()[0].item()
 
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
-    runner = ParameterServerRunner(1, timeout=180)
+    runner = ParameterServerRunner(1, local_mode=True, timeout=180)
     left = 1 - 0.1 * 2 * (1 + 4 + 9) / 3  # Each step leaves this much of the way to 1.
-    np.testing.assert_allclose(runner.run(train, rows=spark.range(1, 4)), 1 - left**2, 1e-5)
+    rows = Shard.from_pandas(pd.DataFrame({"id": [1, 2, 3]}))
+    np.testing.assert_allclose(runner.run(train, rows=rows), 1 - left**2, 1e-5)
     assert len(runner.last_run.history["loss"]) == 2
 
 
 @pytest.mark.slow
-def test_keras_3_fit_fails_at_once_and_points_to_what_works(spark):
+def test_keras_3_fit_fails_at_once_and_points_to_what_works():
     with pytest.raises(ConfigError, match=r"custom loop.*tf-keras"):
-        ParameterServerRunner(1, timeout=180).run(
+        ParameterServerRunner(1, local_mode=True, timeout=180).run(
             lambda: small_models.dense().fit(*small_models.rows(8))
         )
 

@@ -154,7 +154,11 @@ class Collective:
                 return kernel.exchange(self.transport.place, sent, letters.decode())
             complete = self._as_the_kernel_does  # Another rank may be running the kernel.
         call = functools.partial(self._in_a_graph, lambda *arrays: complete(ways, arrays))
-        done = tf.numpy_function(call, sent, [x.dtype for x in sent], name="Exchange")
+        try:
+            done = tf.numpy_function(call, sent, [x.dtype for x in sent], name="Exchange")
+        except RunnerError:  # Outside a graph it arrives as it is, and must not come again later.
+            self._error = None
+            raise
         return list(tf.nest.flatten(done))
 
     def _in_a_graph(self, call: Callable[..., _Value], *arrays: Array) -> _Value:

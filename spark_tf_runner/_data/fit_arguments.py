@@ -18,11 +18,14 @@ if TYPE_CHECKING:
 SPLIT_ATTRIBUTE = "_spark_tf_runner_split"
 
 
-def _is_chained_on_a_shard(dataset: tf.data.Dataset) -> bool:
+def _is_chained_on_a_shard(dataset: object) -> bool:
+    import tensorflow as tf
+
     from spark_tf_runner._input.pipelines.dataset_sources import stages_of
 
     marks = (SPLIT_ATTRIBUTE, DIVISION_ATTRIBUTE)
-    return any(hasattr(stage, mark) for stage in stages_of(dataset) for mark in marks)
+    stages = stages_of(dataset) if isinstance(dataset, tf.data.Dataset) else ()
+    return any(hasattr(stage, mark) for stage in stages for mark in marks)
 
 
 def _split(
@@ -31,7 +34,7 @@ def _split(
     x = arrays[0] if isinstance(arrays, tuple) else None
     if split := getattr(x, SPLIT_ATTRIBUTE, None):
         return tuple((each, *arrays[1:]) for each in split(validation_split))
-    if hasattr(x, "_inputs") and _is_chained_on_a_shard(x):
+    if _is_chained_on_a_shard(x):
         raise ConfigError(
             "validation_split works on the dataset from to_tf, but not after more stages. Divide "
             "the rows first, with `train, held_out = rows.split(0.8)`, and pass validation_data."

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -21,8 +22,9 @@ from spark_tf_runner._peers.group import PeerGroup
 from spark_tf_runner._strategy.loop_exchange import LoopExchange
 from spark_tf_runner.errors import ConfigError
 
-# Notes on a variable: that the ranks have made it equal, and that the user has assigned it since.
-_SHARED, EDITED = "_spark_tf_runner_shared", "_spark_tf_runner_edited"
+# Notes on a variable: that the ranks have made it equal, and a checksum of what the user has last
+# assigned to it since.
+_SHARED, _ASSIGNED = "_spark_tf_runner_shared", "_spark_tf_runner_assigned"
 _SUM, _MEAN = tf.VariableAggregation.SUM, tf.VariableAggregation.MEAN
 
 
@@ -35,6 +37,15 @@ def _read(variable: tf.Variable) -> tf.Tensor:
 
 def _write(variable: tf.Variable, value: tf.Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+def _checksum(variable: tf.Variable) -> int:
+    return zlib.crc32(np.ascontiguousarray(_read(variable)._numpy()).view(np.uint8).data)
+
+
+def is_as_assigned(variable: tf.Variable) -> bool:
+    """Whether the user has assigned it outside `strategy.run`, and no step has changed it since."""
+    return _ASSIGNED in vars(variable) and vars(variable)[_ASSIGNED] == _checksum(variable)
 
 
 class SharedVariables:
@@ -147,9 +158,10 @@ def _assign(
 ) -> object:
     place = _place.value
     if place is None:
-        if _SHARED in vars(variable) and tf.executing_eagerly():
-            vars(variable)[EDITED] = True
-        return original(variable, *args, **kwargs)
+        result = original(variable, *args, **kwargs)
+        if _SHARED in vars(variable) and variable.trainable and tf.executing_eagerly():
+            vars(variable)[_ASSIGNED] = _checksum(variable)
+        return result
     if place.local_replica and not _is_totals(variable):
         return variable  # The replicas of a rank have one copy, which the first of them writes.
     if place.run.shared is not None:

@@ -46,9 +46,11 @@ class ClosedPorts:
         if port in self._in_use:
             return
         gate.require_free(port)
+        if not self.are_open:
+            self._put_gate(port, cluster)
         self._in_use.add(port)
-        if self.are_open:
-            return
+
+    def _put_gate(self, port: int, cluster: Collection[str]) -> None:
         gates = gate.open_gate(port)
         self.patches.callback(gate.ignore_other_hosts, gates)
         changes = dict(gate.SHARING)

@@ -1,6 +1,7 @@
 """Programs on a shard of `table()`. Each must give on every rank what it gives in one process."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -130,6 +131,15 @@ for _name, _chain in {
     "sampling_from_two": lambda tf, d: tf.data.Dataset.sample_from_datasets(
         [d.unbatch().take(20), d.unbatch().skip(40)], seed=2
     ).batch(8),
+    "a_map_after_zip": lambda tf, d: tf.data.Dataset.zip((d, d)).map(
+        lambda first, second: (first[0] + second[0], first[1])
+    ),
+    "ignored_errors": lambda tf, d: (
+        d.unbatch()
+        .map(lambda x, y: (x, tf.debugging.check_numerics(tf.sqrt(y + 1), "negative")))
+        .ignore_errors()
+        .batch(9)
+    ),
     "a_transformation": lambda tf, d: d.unbatch().apply(
         tf.data.experimental.dense_to_ragged_batch(12)
     ),
@@ -142,6 +152,15 @@ def a_map_that_treats_rows_apart_leaves_them_where_they_are(rows):
     data = pairs(rows).map(lambda x, y: (2 * x, y)).cache().prefetch(1)
     assert is_local(data)
     return {**trained(data), "length": len(data)}
+
+
+@case
+def reduce_and_snapshot_cover_all_rows(rows):
+    folder = get_context().all_gather(get_context().scratch_dir)[0]
+    total = pairs(rows).reduce(0.0, lambda so_far, batch: so_far + load()[0].reduce_sum(batch[1]))
+    found = [float(total), trained(pairs(rows).snapshot(os.path.join(folder, "snapshot")))]
+    get_context().barrier()
+    return found
 
 
 @case
@@ -258,7 +277,11 @@ def what_cannot_be_chained_is_refused_with_the_cure(rows):
             pairs(rows).shard(2, 0)
         with pytest.raises(ConfigError, match="with Spark"):
             pairs(rows).save("nowhere")
-        tf, _ = load()
+        tf, keras = load()
+        rows.to_pandas()
+        with pytest.raises(ConfigError, match=r"outside fit and strategy\.run.*train_step"):
+            weights = model_of().trainable_weights
+            keras.optimizers.SGD().apply_gradients([(tf.ones_like(x), x) for x in weights])
         by_position = pairs(rows, shuffle=True).flat_map(lambda *x: tf.data.Dataset.from_tensors(x))
         if get_context().is_chief:
             next(iter(by_position))
@@ -490,6 +513,16 @@ def adapt_on_one_rank_alone_waits_for_nobody(rows):
         model_of()  # The other ranks wait for rank 0's weights here.
         found.append(get_context().all_gather(vocabulary(words))[caller])
     return found
+
+
+@case
+def adapt_in_threads_of_a_rank_alone_keeps_the_calls_apart(rows):
+    layers = [load()[1].layers.StringLookup() for _ in range(2)]
+    datasets = [rows.to_tf("word", batch_size=4) for _ in layers]
+    with get_context().alone(), ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda layer, words: layer.adapt(words), layers, datasets))
+    get_context().barrier()
+    return list(map(vocabulary, layers))
 
 
 @case

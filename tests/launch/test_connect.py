@@ -130,7 +130,9 @@ def test_an_error_after_live_output_names_its_rank(spark, tmp_path, monkeypatch)
         MirroredStrategyRunner(2).run(train)
 
 
-@pytest.mark.parametrize("how", [RunTimeoutError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    "how", [RunTimeoutError, pytest.param(KeyboardInterrupt, marks=pytest.mark.sweep)]
+)
 def test_a_stall_or_ctrl_c_ends_a_run_that_has_no_live_channel(
     spark, no_live_channel, tmp_path, how
 ):

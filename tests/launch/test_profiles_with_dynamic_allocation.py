@@ -6,7 +6,7 @@ from spark_tf_runner import MirroredStrategyRunner
 from tests.launch.test_dynamic_allocation import DYNAMIC
 from tests.launch.test_profiles import look_around
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sweep
 
 
 def test_executors_with_a_gpu_are_started_for_the_run(clusters):

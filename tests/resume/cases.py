@@ -13,6 +13,7 @@ from spark_tf_runner import get_context
 from tests.keras import small_models
 
 CASES = {}
+OF_EACH_RANK = []  # The cases that go on only with the same number of ranks.
 X, Y = small_models.rows(38)
 
 
@@ -43,8 +44,9 @@ class Trial:
         return {"weights": model.get_weights(), "history": history.history, "epoch": history.epoch}
 
 
-def case(*, at_step=2):
+def case(*, at_step=2, of_each_rank=False):
     def register(function):
+        OF_EACH_RANK.extend([function.__name__] * of_each_rank)
         CASES[function.__name__] = (function, at_step)
         return function
 
@@ -134,6 +136,12 @@ def text_files_in_a_shuffled_order(trial):
     return trial.fit(net(), values.map(lambda *x: (tf.stack(x[:4]), x[4][None])).batch(8))
 
 
+@case()
+def shuffled_dataset_whose_length_depends_on_the_order(trial):
+    rows = stream().shuffle(38).take(34).filter(lambda x, y: x[0] < 1)
+    return trial.fit(net(), rows.batch(7))
+
+
 @case(at_step=0)
 def repeated_dataset(trial):
     return trial.fit(net(), stream().shuffle(38).repeat().batch(8), steps_per_epoch=3)
@@ -183,6 +191,23 @@ def generator_with_its_own_seed(trial):
             yield X[at := generator.choice(38, 8)], Y[at]
 
     return trial.fit(net(), batches(), steps_per_epoch=4)
+
+
+@case(of_each_rank=True)
+def generator_of_each_ranks_own_rows(trial):
+    def batches():
+        generator = np.random.default_rng(get_context().rank)
+        while True:
+            yield X[at := generator.choice(38, 8)], Y[at]
+
+    with get_context().inputs("own"):
+        return trial.fit(net(), batches(), steps_per_epoch=3)
+
+
+@case(of_each_rank=True)
+def shuffled_dataset_of_each_ranks_own_rows(trial):
+    mine = stream().shard(2, get_context().rank)
+    return trial.fit(net(), mine.shuffle(19).batch(8))
 
 
 @case()

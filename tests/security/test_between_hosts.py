@@ -21,8 +21,10 @@ from tests.security import programs, relay, stranger
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_spark")]
 TOKEN = secrets.token_hex(32)
-ON_SPARK = ["mirrored", "ps", "standing", "mirrored change restart", "local ps"]
+ON_SPARK = ["mirrored", "ps", "standing"]
 MORE_ON_SPARK = [
+    "mirrored change restart",
+    "local ps",
     "mirrored replay",
     "ps change restart",
     "mirrored plain",

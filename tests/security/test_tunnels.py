@@ -86,10 +86,11 @@ def test_a_port_in_use_is_not_shared(closed, port, are_open):
         closed.close(port, ())
 
 
-def test_a_kernel_that_ignores_the_gates_program_stops_the_run(port, monkeypatch):
+def test_a_kernel_that_ignores_the_gates_program_stops_each_try(closed, port, monkeypatch):
     monkeypatch.setattr(gate, "_attach", lambda *arguments: None)
-    with pytest.raises(ConfigError, match=r"cannot keep other hosts away.*open_ports=True"):
-        gate.open_gate(port)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=r"cannot keep other hosts away.*open_ports=True"):
+            closed.close(port, ())
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

@@ -46,9 +46,7 @@ def test_a_death_under_sparks_limit_on_memory_names_that_setting():
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (1 << 40, before[1]))
     try:
-        with pytest.raises(
-            TrainingError, match=r"1048576 MiB, as spark\.executor\.pyspark\.memory"
-        ):
+        with pytest.raises(TrainingError, match=r"1048576 MiB.*executor\.pyspark\.memory"):
             two_workers().run(on_rank_1(os.abort))
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)

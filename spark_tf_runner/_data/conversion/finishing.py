@@ -178,5 +178,5 @@ class Finisher:
         for batch in filter(self._fails_on, list(self._latest or ())):
             places = range(len(self._components(batch)[0]))
             rows = ([sliced(each, at, at + 1) for each in batch] for at in places)
-            if len(set(map(self._shapes_of, rows))) > 1:
+            if len(set(map(self._shapes_of, rows))) > 1 and not self._pad:
                 raise ConfigError(row_mapping.UNEVEN) from None

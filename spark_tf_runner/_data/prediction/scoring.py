@@ -210,11 +210,12 @@ class Predictor:
                 if misfit := self.misfit(converters):
                     pad = " If its lists differ in length, pass pad=." * has_lists
                     raise ConfigError(misfit + pad) from None
-                if has_lists and not self._description.pad:
+                states_no_shape = all(each.taken_shape is None for each in self._tensors)
+                if has_lists and states_no_shape and not self._description.pad:
                     raise ConfigError(
-                        "The model does not take these features. If their lists differ in length, "
-                        f"pass pad= with the length that it was built for.\n{gist_of(error)}"
-                    ) from None
+                        f"The model failed on these features: {gist_of(error)}\nIf their lists "
+                        "differ in length, pass pad= with the length that it was built for."
+                    ) from error
                 raise
             yield from (named_outputs(each, names) for each in outputs)
 

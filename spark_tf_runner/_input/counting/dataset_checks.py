@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from spark_tf_runner._input.batching import batches, hashing
-from spark_tf_runner._input.counting.rule import SHARED_ROWS, Relation, Rule
+from spark_tf_runner._input.counting.rule import SAME_TARGETS, SHARED_ROWS, Relation, Rule
 from spark_tf_runner._input.pipelines import dataset_sources, map_functions
 from spark_tf_runner._input.pipelines.dataset_sources import kind, stages_of
 from spark_tf_runner._patches import availability, registry
@@ -52,7 +52,8 @@ def examine(dataset: tf.data.Dataset, rule: Rule) -> Finding:
     sources, stages = dataset_sources.Sources(dataset), list(stages_of(dataset))
     relation = _of_sources(sources, rule)
     if relation is Relation.OWN:
-        return Finding(relation)
+        are_copies = rule.have_same_targets(sources.arrays[1:][-1:])
+        return Finding(Relation.UNCLEAR, SAME_TARGETS) if are_copies else Finding(relation)
     pickers = [each for each in stages if kind(each) in _PICKERS]
     picks = rule.peers.all_gather(list(map(_pick_of, pickers)), rule.what)
     if relation is Relation.UNCLEAR:

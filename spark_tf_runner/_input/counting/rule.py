@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spark_tf_runner._base.array_types import Array
 from spark_tf_runner._input.batching import batches, hashing
 from spark_tf_runner._input.batching.batches import BatchData
 from spark_tf_runner._input.batching.hashing import Hashes
@@ -21,6 +22,8 @@ from spark_tf_runner.context import get_context
 from spark_tf_runner.errors import ConfigError
 
 SHARED_ROWS = "they have some rows in common, and differ in others"
+SAME_TARGETS = "they have the same targets for different inputs, as when each rank adds its noise"
+_STRETCH = 24  # So many targets in a row are hardly ever the same twice by chance.
 
 
 class Relation(enum.Enum):
@@ -40,6 +43,13 @@ def relate(of_ranks: Sequence[Hashes]) -> Relation:
         return Relation.CHIEFS if 2 * len(distinct[0]) > len(of_ranks[0]) else Relation.UNCLEAR
     share_no_row = len(np.unique(np.concatenate(distinct))) == sum(map(len, distinct))
     return Relation.OWN if share_no_row else Relation.UNCLEAR
+
+
+def _follows_no_pattern(array: Array) -> bool:
+    """Whether it is unlike labels that are sorted or take turns, which parts may have in common."""
+    rows = hashing.of_rows(array[:4096])
+    stretches = hashing.joined(np.roll(rows, shift) for shift in range(_STRETCH))
+    return len(rows) > _STRETCH and len(np.unique(stretches)) > 0.9 * len(rows)
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,12 @@ class Rule:
             return Relation.OWN if most <= self.shard_rows else relation
         return relation
 
+    def have_same_targets(self, targets: BatchData) -> bool:
+        """Whether inputs that share no row are copies of the same rows after all."""
+        arrays = [x for x in batches.leaves(targets) if isinstance(x, np.ndarray) and x.ndim]
+        numbers = [each for each in arrays if not each.dtype.hasobject]
+        return self.all_agree(hashing.digest(numbers)) and any(map(_follows_no_pattern, numbers))
+
     def of_arrays(self, data: BatchData) -> Relation:
         if self.declared is not None:
             return self.declared
@@ -85,6 +101,10 @@ class Rule:
             return Relation.IDENTICAL
         if (relation := self.of_hashes(hashing.of_rows(data))) is Relation.UNCLEAR:
             raise self.refusal(SHARED_ROWS)
+        if relation is Relation.OWN and self.have_same_targets(
+            data[1:2] if type(data) is tuple else ()
+        ):
+            raise self.refusal(SAME_TARGETS)
         return relation
 
 

@@ -31,6 +31,7 @@ class Sources:
     """All the sources of a pipeline.
 
     Attributes:
+        arrays: All that they hold. A label usually comes last.
         as_given: A digest of their arrays, in which a file counts by its name.
         content: A digest of the files that this host has, or None if it has none of them.
     """
@@ -38,6 +39,7 @@ class Sources:
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset, stages = dataset, list(stages_of(dataset))
         self._by_stage = {id(x): _Source(arrays) for x in stages if (arrays := arrays_of(x))}
+        self.arrays = [each for source in self._by_stage.values() for each in source.arrays]
         files = [each for source in self._by_stage.values() for each in source.files.values()]
         ranges = [_bounds(each) for each in stages if kind(each) == "RangeDataset"]
         self.as_given = hashing.digest([[x.arrays for x in self._by_stage.values()], ranges])
@@ -51,9 +53,8 @@ class Sources:
     def hide_the_rows(self) -> bool:
         """Whether Python code makes or picks the rows, so that only reading can show them."""
         in_python = [x for x in stages_of(self._dataset) if _calls_python(x)]
-        arrays = [each for source in self._by_stage.values() for each in source.arrays]
         only_numbers_them = all(
-            isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "iu" for x in arrays
+            isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "iu" for x in self.arrays
         )
         return any(only_numbers_them or kind(each) not in MAPS for each in in_python)
 

@@ -20,6 +20,8 @@ _DRAWN_AT_THE_START = frozenset(
     TensorDataset TensorSliceDataset TextLineDatasetV2 TFRecordDatasetV2 UnbatchDataset
     ZipDataset""".split()  # noqa: SIM905
 )
+# With these, a dataset of unknown length may have another length in each order.
+_PICKING = frozenset({"FilterDataset", "SkipDataset", "TakeDataset", "UnbatchDataset"})
 
 
 class Replay(enum.IntEnum):
@@ -45,14 +47,6 @@ def _traits(dataset: tf.data.Dataset) -> list[map_functions.Traits]:
     return [map_functions.traits(each.function) for each in functions]
 
 
-def repeats(stream: object) -> bool:
-    """Whether any process is sure to get the same batches from it."""
-    if isinstance(stream, tf.data.Dataset):
-        with contextlib.suppress(AttributeError):  # A stage may be unknown.
-            return is_seeded(stream) and not any(x.obstacle or x.draws for x in _traits(stream))
-    return False
-
-
 def needed_by(stream: object, *, continues: bool) -> Replay:
     """`continues` says that an epoch goes on from where the one before stopped."""
     if not isinstance(stream, tf.data.Dataset):
@@ -63,6 +57,7 @@ def needed_by(stream: object, *, continues: bool) -> Replay:
         if not continues and not (random_stages(stream) and is_seeded(stream)):
             return Replay.NOTHING
         kinds = set(map(dataset_sources.kind, dataset_sources.stages_of(stream)))
-        if not continues and kinds <= _DRAWN_AT_THE_START:
+        has_one_length = stream.cardinality() >= 0 or kinds.isdisjoint(_PICKING)
+        if not continues and kinds <= _DRAWN_AT_THE_START and has_one_length:
             return Replay.OPEN
     return Replay.READ

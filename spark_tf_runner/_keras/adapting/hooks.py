@@ -79,7 +79,7 @@ def _is_keras3(layer: object) -> bool:
 
 def _adapt(
     worker: WorkerState,
-    under_way: list[_Call],
+    calls: dict[int, _Call],
     original: Callable[..., None],
     layer: Any,
     /,
@@ -91,8 +91,7 @@ def _adapt(
         return original(layer, *args, **kwargs)
     given = inspect.signature(original).bind(layer, *args, **kwargs)
     name = list(given.arguments)[1]
-    call = under_way[-1] if under_way else None
-    data, steps = given.arguments[name], given.arguments.get("steps")
+    call, data, steps = calls.get(id(layer)), given.arguments[name], given.arguments.get("steps")
     if not (call or worker.links or shard_reads.most_rows or hasattr(data, DIVISION_ATTRIBUTE)):
         return original(layer, *args, **kwargs)  # Each rank may be training a model of its own.
     # Counts are exact however the rows are divided, and the other statistics are not.
@@ -115,9 +114,10 @@ def _adapt(
     if has_moments and _is_keras3(layer):
         data, read = _counting(data)
     given.arguments[name] = data
-    under_way.append(call)
     with contextlib.ExitStack() as stack, worker.activity.compiling():
-        stack.callback(under_way.pop)
+        for key in set(map(id, layer._flatten_layers())) - calls.keys():
+            calls[key] = call
+            stack.callback(calls.pop, key)
         original(*given.args, **given.kwargs)
         if has_moments and layer.input_mean is None:
             count = statistics.merge_moments(layer, read(), peers, call.merge)
@@ -126,19 +126,18 @@ def _adapt(
 
 
 def install(package: str, worker: WorkerState, patches: Patches) -> None:
-    under_way: list[_Call] = []  # The innermost is the last.
+    calls: dict[int, _Call] = {}  # By the id of each layer that is being adapted, or is in one.
 
     def before_finishing(
         merge_into: Callable[[Any, PeerGroup, Merge], None],
         original: Callable[[Any], None],
         layer: Any,
     ) -> None:
-        for call in under_way[-1:]:
-            if call.peers is not None and tf.executing_eagerly():
-                merge_into(layer, call.peers, call.merge)
+        if (call := calls.get(id(layer))) and call.peers is not None and tf.executing_eagerly():
+            merge_into(layer, call.peers, call.merge)
         original(layer)
 
-    patches.wrap(registry.ADAPT.for_keras(package), functools.partial(_adapt, worker, under_way))
+    patches.wrap(registry.ADAPT.for_keras(package), functools.partial(_adapt, worker, calls))
     for entry, merge_into in (
         (registry.FINISHING_A_VOCABULARY, statistics.merge_vocabulary),
         (registry.FINISHING_QUANTILES, statistics.merge_quantiles),

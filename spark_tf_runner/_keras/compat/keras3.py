@@ -54,22 +54,29 @@ class _Reader:
         self._given = given
         self._dataset = self._epochs._distributed_dataset
         self.steps: int | None = self._epochs.num_batches
+        self._length = self.steps  # Otherwise it is known once an epoch has been read.
         self.continues = bool(given.steps) and not isinstance(given.x, keras.utils.PyDataset)
         self.rows = static_rows(self._dataset) if isinstance(given.x, tf.data.Dataset) else None
 
     def epoch(self) -> Iterator[BatchData]:
+        count = 0
         with self._epochs.catch_stop_iteration():
             for *_, iterator in self._epochs:
                 yield next(iterator)
+                count += 1
+        self._length = count
 
     def replay(self) -> Replay:
         return needed_by(self._given.x, continues=self.continues)
 
     def skip(self) -> Iterator[object]:
         needed = self.replay()
-        if needed is Replay.OPEN and self._epochs.num_batches:
-            for step, (*_, iterator) in enumerate(self._epochs):
-                yield None if step else next(iterator)
+        if needed is Replay.OPEN and self._length:
+            with self._epochs.catch_stop_iteration():
+                for step, (*_, iterator) in enumerate(self._epochs):
+                    if step == self._length:  # Unless Keras meets the end, it opens another pass.
+                        raise StopIteration
+                    yield None if step else next(iterator)
         elif needed is not Replay.NOTHING:
             yield from self.epoch()
 

@@ -16,7 +16,7 @@ from spark_tf_runner._keras.keras_types import Model, Variable
 from spark_tf_runner._keras.worker_state import WorkerState
 from spark_tf_runner._patches import availability, registry
 from spark_tf_runner._peers.group import PeerGroup
-from spark_tf_runner._strategy.shared_variables import EDITED, SharedVariables
+from spark_tf_runner._strategy.shared_variables import SharedVariables, is_as_assigned
 
 _REPORTED = "_spark_tf_runner_reported"  # On a variable or table whose drift has been reported.
 # After any epoch, this many weights of up to this many elements are compared, in turn.
@@ -158,13 +158,13 @@ class DriftMonitor:
 
 
 def compare_at_the_end(worker: WorkerState, shared: SharedVariables) -> None:
-    """Compare the weights that `strategy.run` has used, unless they were assigned by hand since.
+    """Compare the weights that `strategy.run` has used, unless they were last set by hand.
 
     Rank 0 may well load the best weights alone, in order to return them.
     """
     states: _NamedStates = {
         number: _named(each)
         for number, each in shared.by_number.items()
-        if each.trainable and EDITED not in vars(each)
+        if each.trainable and not is_as_assigned(each)
     }
     _compare(states, worker, shared.peers, "when the function returned", "the end of the function")

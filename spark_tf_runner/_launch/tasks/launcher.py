@@ -219,7 +219,7 @@ class SparkLauncher(Launcher):
                 raise ConfigError(message)
             case Failure(Cause.CANCELLED, message):
                 raise TrainingError(message)
-            case Failure() if self._connect and self._gathering is None:
+            case Failure() if self._connect and self._gathering is None and not self._started_at:
                 # A managed server may hide its dynamic allocation, and refuse barrier stages.
                 self._use_ordinary_tasks()
                 return self._try_empty_stage(keep_waiting)

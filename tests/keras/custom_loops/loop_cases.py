@@ -388,3 +388,13 @@ def a_custom_loop_gets_tensorflows_pieces_and_maps_only_its_own_rows():
     texts = ["1" if at in own else "no number" for at in range(count)]
     _, values = pieces(slices(texts).map(tf.strings.to_number).batch(len(texts)))
     assert set(tf.nest.flatten(values)) == {1}
+
+
+@checked
+def values_from_a_function_reach_their_replicas():
+    strategy = _strategy()
+    numbers = strategy.experimental_distribute_values_from_function(
+        lambda context: load()[0].constant([context.replica_id_in_sync_group])
+    )
+    doubled = strategy.gather(strategy.run(lambda each: 2 * each, [numbers]), 0)
+    assert doubled.numpy().tolist() == list(range(0, 2 * strategy.num_replicas_in_sync, 2))

@@ -478,3 +478,35 @@ def one_path_may_hold_a_part_on_each_host_or_exist_for_rank_0_alone():
         np.savetxt("lines", _mine(table[:, 0]))
         _expect(_read(lines()), table)
         _expect(_read(_with_policy(lines(), "FILE")), table)
+
+
+@checked
+def copies_of_the_same_rows_with_noise_of_each_ranks_own_stop():
+    tf, _ = load()
+    rank, ranks = get_context().rank, get_context().world_size
+    noisy = np.arange(60, dtype="float32")[:, None] + rank / 8
+    labels = np.random.default_rng(0).integers(2, size=(60, 1)).astype("float32")
+    with stops():
+        _read(noisy, labels)
+    with stops():
+        _read(tf.data.Dataset.from_tensor_slices((noisy, labels)).batch(8))
+    # True parts may well have the same labels if those are sorted, or take turns.
+    for regular in (np.sort(labels, 0), np.arange(60, dtype="float32")[:, None] % 3):
+        assert sum(_read(noisy, regular)[0].values()) == 60 * ranks
+
+
+@checked
+def a_pydataset_that_draws_its_own_noise_counts_once_if_the_ranks_hold_the_same_rows():
+    class Noisy(load()[1].utils.Sequence):
+        def __init__(self):
+            super().__init__()
+            self.x = numbered(0, 16)[0]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            noise = np.random.default_rng().random((8, 1), "float32")
+            return self.x[8 * index : 8 * index + 8], noise
+
+    assert sorted(number for number, _ in _read(Noisy())[0].elements()) == list(range(16))

@@ -121,7 +121,7 @@ class TestByDefaultADifference:
         assert "learning_rate of model.optimizer differs between the ranks" in repr(run.record)
 
 
-def _custom_loop(*, sums):
+def _custom_loop(*, sums, goes_on=False):
     tf, _ = small_models.load()
     strategy, weight = tf.distribute.get_strategy(), tf.Variable(1.0, name="level")
 
@@ -134,6 +134,8 @@ def _custom_loop(*, sums):
     strategy.run(step)
     if sums and get_context().is_chief:
         weight.assign(2 * weight)  # As when the best weights are loaded, to be returned.
+    if goes_on:
+        strategy.run(step)
     globals()["_kept"] = weight
     return float(weight)
 
@@ -141,6 +143,8 @@ def _custom_loop(*, sums):
 def test_the_weights_of_a_custom_loop_are_compared_unless_they_were_assigned_afterwards():
     runner = MirroredStrategyRunner(2, local_mode=True)
     assert runner.run(_custom_loop, sums=True) == 1
+    with pytest.raises(ConfigError, match="returned, 'level' on rank 1 differs"):
+        runner.run(_custom_loop, sums=True, goes_on=True)
     with pytest.raises(
         ConfigError, match=r"returned, 'level' on rank 1 differs .* by up to 0\.5\."
     ):

@@ -20,7 +20,8 @@ _WATCHING = frozenset(
     """BackupAndRestore BaseLogger CSVLogger Callback History LambdaCallback ModelCheckpoint
     MonitorCallback ProgbarLogger RemoteMonitor TensorBoard TerminateOnNaN""".split()  # noqa: SIM905
 )
-_OF_A_HOOK = re.compile(r"\._?on_")  # Keras names them so, as in `on_epoch_end`.
+# The path of a hook, such as `on_epoch_end`, or of the function behind one.
+_OF_A_HOOK = re.compile(r"\._?on_\w+( of \d+)?(\.function|\.__call__)*$")
 _STORES = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SLICE", "STORE_SUBSCR"}
 
 
@@ -32,7 +33,7 @@ class Known:
         alias: The same by its code, which stays when it is renamed or others are added.
         has_users_code: Whether it is more than one of Keras's own.
         words, assigned: Those of all the code within its reach; see `bytecode.Code`.
-        sees_logs: Whether one of its hooks uses the logs.
+        sees_logs: Whether it uses the logs: by Keras's name for them, or by their place in a hook.
         acts: Whether it may change the training.
     """
 
@@ -48,7 +49,7 @@ class Known:
         self.words = {word for each in code for word in each.words}
         self.assigned = {word for each in code for word in each.assigned}
         hooks = references.code_in(x for x in self.places if _OF_A_HOOK.search(x.path))
-        self.sees_logs = any(each.uses_last_parameter for each in hooks)
+        self.sees_logs = "logs" in self.words or any(each.uses_last_parameter for each in hooks)
         self._stores = {x for each in code for x in each.operations} & _STORES
         # The file of the best model is usually loaded again after the fit.
         chooses = bool(getattr(callback, "save_best_only", False))
