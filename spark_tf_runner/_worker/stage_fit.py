@@ -77,6 +77,25 @@ def _scores(model: keras.Model, example: object) -> tuple[NDArray[np.float32], b
     return values, hasattr(outputs[0], "_keras_logits")  # Keras's own losses go by this mark too.
 
 
+def _own_loss_takes_logits(model: keras.Model, scores: NDArray[np.float32]) -> bool:
+    """For units that each decide one class, ask the loss which outputs it prefers.
+
+    A loss for logits falls as right answers go beyond 0 and 1. One for probabilities rises or
+    stays, or it turns negative, as a bare logarithm does. Its model then keeps within 0 and 1.
+    """
+    import numpy as np
+    import tensorflow as tf
+
+    is_unbounded = bool(((scores < 0) | (scores > 1)).any())
+    labels, loss = tf.constant(np.indices(scores.shape).sum(axis=0) % 2, tf.float32), _loss(model)
+    try:
+        with get_context().alone():
+            near, far = (float(tf.reduce_mean(loss(labels, x))) for x in (labels, 20 * labels - 10))
+    except (TypeError, ValueError, tf.errors.OpError):  # There is none, or it refuses these.
+        return is_unbounded
+    return far < near and (far >= 0 or is_unbounded)
+
+
 def _output_of(model: keras.Model, example: object) -> Output:
     values, is_marked = _scores(model, example)
     name, width = _name_of_keras_loss(model), values.shape[1]
@@ -88,7 +107,9 @@ def _output_of(model: keras.Model, example: object) -> Output:
     in_range = bool(((values >= 0) & (values <= 1)).all())
     adds_to_one = width > 1 and in_range and abs(values.sum(axis=1) - 1).max() < 1e-2
     if name is None:
-        return Output(width, is_logits=not (adds_to_one or (width == 1 and in_range)))
+        return Output(
+            width, not adds_to_one if width > 1 else _own_loss_takes_logits(model, values)
+        )
     if not adds_to_one and "hinge" not in name:
         raise ConfigError(
             "The model's output cannot be told to be either probabilities or logits. End it in a "
@@ -106,7 +127,7 @@ def _output_for_several_labels(model: keras.Model, example: object, label_form: 
             "sigmoids and use 'binary_crossentropy', or give each row the number of one class."
         )
     if name is None and not is_marked:
-        return Output(values.shape[1], not ((values >= 0) & (values <= 1)).all(), label_form)
+        return Output(values.shape[1], _own_loss_takes_logits(model, values), label_form)
     return _output_of(model, example)._replace(label_form=label_form)
 
 

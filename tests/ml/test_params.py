@@ -79,6 +79,55 @@ def test_probabilities_are_told_from_logits(build, loss, is_logits):
         assert stage_fit._output_of(model, builders.X) == (1, is_logits, "")
 
 
+def _cross_entropy_of_logits(tf, y, x):
+    return tf.nn.sigmoid_cross_entropy_with_logits(y, x)
+
+
+def _negative_overlap_of_logits(tf, y, x):
+    return -tf.reduce_sum(y * tf.sigmoid(x)) / tf.reduce_sum(y + tf.sigmoid(x))
+
+
+def _clipped_cross_entropy(tf, y, x):
+    x = tf.clip_by_value(x, 1e-7, 1 - 1e-7)
+    return -y * tf.math.log(x) - (1 - y) * tf.math.log(1 - x)
+
+
+def _bare_cross_entropy(tf, y, x):
+    return -tf.math.log(y * x + (1 - y) * (1 - x))
+
+
+def _checked_squares(tf, y, x):
+    tf.debugging.assert_non_negative(x)
+    return (y - x) ** 2
+
+
+@pytest.mark.parametrize("label_form", ["", stage_fit.FLAGS])
+@pytest.mark.parametrize(
+    ("loss", "output", "is_logits"),
+    [
+        (_cross_entropy_of_logits, 0.3, True),
+        (_cross_entropy_of_logits, -2.0, True),
+        (_negative_overlap_of_logits, -2.0, True),
+        (lambda tf, y, x: tf.nn.relu(1 - (2 * y - 1) * x), 0.3, True),
+        (lambda tf, y, x: (y - x) ** 2, 1.02, False),
+        (_clipped_cross_entropy, 0.3, False),
+        (_bare_cross_entropy, 0.3, False),
+        (_checked_squares, 0.3, False),
+    ],
+)
+def test_a_loss_of_the_users_own_says_whether_it_takes_logits(loss, output, is_logits, label_form):
+    tf, keras = small_models.load()
+    width, bias = 3 if label_form else 1, keras.initializers.Constant(output)
+    last = keras.layers.Dense(width, kernel_initializer="zeros", bias_initializer=bias)
+    model = keras.Sequential([last])
+    model.compile("sgd", functools.partial(loss, tf))
+    if label_form:
+        found = stage_fit._output_for_several_labels(model, builders.X, label_form)
+    else:
+        found = stage_fit._output_of(model, builders.X)
+    assert found == (width, is_logits, label_form)
+
+
 def test_secrets_among_the_runners_options_are_not_shown():
     stage = KerasClassifier(runnerOptions={"env": {"KEY": "s3cret"}, "timeout": 9})
     assert "{'env': '...', 'timeout': 9}" in stage.copy().explainParams()
