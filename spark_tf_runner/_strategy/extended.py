@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar
 import tensorflow as tf
 
 from spark_tf_runner._base import slicing
-from spark_tf_runner._base.replica_count import ReplicaCount
+from spark_tf_runner._base.replica_count import as_given_out
 from spark_tf_runner._patches import availability, features, registry
 from spark_tf_runner._strategy import shared_variables
 from spark_tf_runner._strategy.loop_exchange import Summand
@@ -93,7 +93,7 @@ class ThinExtended(tf.distribute.StrategyExtended):  # type: ignore[misc]
 
     @property
     def _num_replicas_in_sync(self) -> int:
-        return ReplicaCount(self.replicas.count)
+        return as_given_out(self.replicas.count)
 
     @property
     def worker_devices(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from spark_tf_runner import context
 from spark_tf_runner._base import gpu_facts
 from spark_tf_runner._base.activity import Activity
-from spark_tf_runner._base.replica_count import ReplicaCount
+from spark_tf_runner._base.replica_count import as_given_out
 from spark_tf_runner._base.saving import Saving
 from spark_tf_runner._input.rows import shard_reads
 from spark_tf_runner._input.seeds import Seeds
@@ -48,7 +48,7 @@ def become_worker(
     own_context = context.Context(
         str(files.scratch),
         place.rank,
-        ReplicaCount(place.world_size),
+        as_given_out(place.world_size),
         place.role,
         spec.attempt,
         spec.storage_path,

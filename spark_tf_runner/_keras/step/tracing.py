@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import tensorflow as tf
 
-from spark_tf_runner._base.replica_count import ReplicaCount, rows_of_step
+from spark_tf_runner._base.replica_count import KeptCounts, as_given_out, rows_of_step
 from spark_tf_runner._input.batching.batch_specs import Specs
 from spark_tf_runner._input.batching.batches import BatchData
 from spark_tf_runner._keras import variables
@@ -45,13 +46,18 @@ class ModelStep:
         """The name in messages, such as "Sequential.train_step"."""
         return f"{type(self.model).__name__}.{self.name}"
 
+    @functools.cached_property
+    def _kept_counts(self) -> KeptCounts:
+        return KeptCounts()
+
     @contextlib.contextmanager
     def as_one_process(self, rows: int) -> Iterator[Patches]:
         """The step's Python code runs inside this. `rows` is the size of a full batch."""
-        count = property(lambda _: ReplicaCount(self.replicas.count))
+        count = property(lambda _: as_given_out(self.replicas.count))
         with Patches() as patches, scopes.no_strategy(), rows_of_step.set_to(rows):
             patches.set(registry.DEFAULT_REPLICA_COUNT, count)
-            yield patches
+            with self._kept_counts.replaced():
+                yield patches
 
     def call(self, data: BatchData) -> dict[str, tf.Tensor]:
         method = getattr(self.model, self.name)

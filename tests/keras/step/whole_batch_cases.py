@@ -1,6 +1,9 @@
 """Steps whose rows depend on each other, or that draw random numbers. All equal one process's."""
 
+import json
+import math
 import os
+import types
 
 import numpy as np
 
@@ -190,7 +193,15 @@ def steps_that_scale_by_the_number_of_replicas_wherever_they_read_it():
         size = each * tf.distribute.get_strategy().num_replicas_in_sync
         return tf.reduce_sum((y - predicted) ** 2) / size
 
+    def in_other_forms(model, y, predicted):
+        numbers = [tf.constant(count, tf.float32), np.sqrt(count), float(f"{count:d}"), -count]
+        pieces = tf.reshape(y - predicted, [count, -1])
+        return sum(tf.reduce_mean(pieces[at] ** 2) for at in range(count)) * abs(math.prod(numbers))
+
+    settings = types.SimpleNamespace(replicas=count)
     losses = [
+        lambda model, y, predicted: mean(y, predicted) * (1.0 / count) * (0.5 / workers),
+        lambda model, y, predicted: mean(y, predicted) * (1.0 / settings.replicas),
         lambda model, y, predicted: mean(y, predicted) / (2 * strategy.num_replicas_in_sync),
         lambda model, y, predicted: mean(y, predicted) * (1.0 / strategy.num_replicas_in_sync),
         lambda model, y, predicted: getattr(keras, "ops", tf).divide(mean(y, predicted), count),
@@ -198,9 +209,13 @@ def steps_that_scale_by_the_number_of_replicas_wherever_they_read_it():
         lambda model, y, predicted: mean(y, predicted) * scale + 0.5 * scale,
         lambda model, y, predicted: getattr(keras, "ops", tf).multiply(scale, mean(y, predicted)),
         halved,
+        in_other_forms,
         over_the_global_batch,
     ]
-    return [fitted(own_step(loss), *rows(24), batch_size=12) for loss in losses]
+    models = [*map(own_step, losses), own_step(losses[0], run_eagerly=True)]
+    found = [fitted(model, *rows(24), batch_size=12) for model in models]
+    assert json.loads(json.dumps([count, settings.replicas])) == [len(range(count))] * 2
+    return found
 
 
 @case
